@@ -1,0 +1,1 @@
+"""The `lockstep` command: settings, model download, devices and supervision."""

@@ -1,0 +1,1 @@
+"""The messages that Lockstep's processes and clients exchange."""

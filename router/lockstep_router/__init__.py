@@ -1,0 +1,1 @@
+"""The router: APIs, tokenizer, scheduler and page pool. It never holds a tensor."""

@@ -1,0 +1,48 @@
+"""What goes into the engine and what comes out: token ids, never text."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lockstep_proto.shard_pb2 import Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class TokenRequest:
+    """A validated request: its ids are in the vocabulary and its lengths within the limits."""
+
+    prompt: Sequence[int]
+    sampling: Sampling
+    max_new_tokens: int
+    # The output ends with the first of these.
+    eos_token_ids: frozenset[int] = frozenset()
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    # Lower values are served first.
+    priority: int = 0
+    cache_salt: str = ""
+
+
+class ScoredToken(NamedTuple):
+    id: int
+    logprob: float
+    # The likeliest (id, logprob) at this position, best first.
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class FinishReason(enum.Enum):
+    LENGTH = "length"
+    EOS_TOKEN = "eos_token"
+    # Found in the text, after the engine.
+    STOP_SEQUENCE = "stop_sequence"
+
+
+class Update(NamedTuple):
+    """What is new in a request. An update with nothing in it is a keep-alive."""
+
+    # With prompt_logprobs, the next scored prompt tokens. The prompt's first token has no score.
+    prompt: Sequence[ScoredToken] = ()
+    tokens: Sequence[ScoredToken] = ()
+    # Set in the last update, which also holds the last token.
+    finish_reason: FinishReason | None = None

@@ -1,0 +1,28 @@
+"""Why a request was not served. Each API maps these to its own status codes."""
+
+from lockstep_proto.settings_pb2 import Limit
+
+
+class RequestError(Exception):
+    """The message is for the client to read."""
+
+
+class InvalidRequest(RequestError):
+    """The request can never be served as it stands."""
+
+
+class Overloaded(RequestError):
+    """The queue is full. A retry may succeed."""
+
+
+class Unavailable(RequestError):
+    """The server is starting, draining or without its shards. A retry may succeed."""
+
+
+class GenerationFailed(RequestError):
+    """The model could not compute this request. A retry would fail too."""
+
+
+def explain(limit: Limit) -> str:
+    """The sentences that end an error about a limit: its value, its origin, how to change it."""
+    return f"The limit of {limit.value} comes from {limit.origin}. {limit.remedy}"

@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.checkpoints import REAL_MODEL, build_checkpoint
+from tests.support.server import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return build_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    """One shard with default settings, shared by every test that leaves it as it found it."""
+    with Server(tiny_model, "--allow-untrained-model") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real_server():
+    """SmolLM2-135M-Instruct on two shards, shared in the same way."""
+    with Server(REAL_MODEL, "--num-shard", 2) as server:
+        yield server

@@ -1,0 +1,119 @@
+"""Tiny Llama checkpoints with random weights, and the real model that a few tests use."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+SPECIAL_TOKENS = ["<|begin|>", "<|im_start|>", "<|im_end|>"]
+BOS_ID, EOS_ID = 256, 258
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+LLAMA_31_ROPE = {
+    "rope_theta": 500_000.0,
+    "max_position_embeddings": 131_072,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+# The sizes are awkward on purpose: none divides evenly among four shards or into whole tiles.
+TINY = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 259,
+    "hidden_size": 144,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 4096,
+    "rope_theta": 10_000.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": BOS_ID,
+    "eos_token_id": EOS_ID,
+}
+
+
+def build_checkpoint(folder: Path, *, seed=0, dtype=torch.bfloat16, files=1, **config) -> Path:
+    """Writes a model with one token for each byte. Keyword arguments override its config.json."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = TINY | config
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = {name: weight.to(dtype) for name, weight in random_weights(config, seed).items()}
+    write_weights(folder, weights, files)
+    write_tokenizer(folder)
+    return folder
+
+
+def random_weights(config, seed):
+    generator = torch.Generator().manual_seed(seed)
+    hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    queries = config["num_attention_heads"] * config["head_dim"]
+    keys = config["num_key_value_heads"] * config["head_dim"]
+
+    def matrix(rows, columns, gain=1.0):
+        return torch.randn(rows, columns, generator=generator) * gain / columns**0.5
+
+    def norm():
+        return 1 + 0.2 * torch.randn(hidden, generator=generator)
+
+    weights = {"model.embed_tokens.weight": matrix(vocab, hidden, 2), "model.norm.weight": norm()}
+    if not config["tie_word_embeddings"]:
+        weights["lm_head.weight"] = matrix(vocab, hidden, 2)
+    for index in range(config["num_hidden_layers"]):
+        layer = {
+            "input_layernorm": norm(),
+            "post_attention_layernorm": norm(),
+            # Sharp attention, so that a wrong position or page changes the output.
+            "self_attn.q_proj": matrix(queries, hidden, 1.5),
+            "self_attn.k_proj": matrix(keys, hidden, 1.5),
+            "self_attn.v_proj": matrix(keys, hidden),
+            "self_attn.o_proj": matrix(hidden, queries),
+            "mlp.gate_proj": matrix(inner, hidden),
+            "mlp.up_proj": matrix(inner, hidden),
+            "mlp.down_proj": matrix(hidden, inner),
+        }
+        weights |= {f"model.layers.{index}.{name}.weight": value for name, value in layer.items()}
+    return weights
+
+
+def write_weights(folder, weights, files=1):
+    if files == 1:
+        save_file(weights, folder / "model.safetensors")
+        return
+    file_of = {
+        name: f"model-{index % files + 1:05}-of-{files:05}.safetensors"
+        for index, name in enumerate(weights)
+    }
+    for file in set(file_of.values()):
+        save_file({name: weights[name] for name in weights if file_of[name] == file}, folder / file)
+    index = {"metadata": {}, "weight_map": file_of}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def write_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": SPECIAL_TOKENS[0],
+        "eos_token": SPECIAL_TOKENS[2],
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
