@@ -1,1 +1,33 @@
-"""The Python client."""
+"""The Python client of Lockstep's gRPC API, and the `verify` and `bench` load tools."""
+
+from lockstep_client.client import AsyncClient, AsyncStream, Client, Stream
+from lockstep_client.errors import (
+    DeadlineExceeded,
+    GenerationFailed,
+    InvalidRequest,
+    LockstepError,
+    Overloaded,
+    Unavailable,
+)
+from lockstep_client.request import Messages, Options, Prompt
+from lockstep_proto.v1.lockstep_pb2 import FinishReason, GenerateResponse, ModelInfo, Token
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Client",
+    "DeadlineExceeded",
+    "FinishReason",
+    "GenerateResponse",
+    "GenerationFailed",
+    "InvalidRequest",
+    "LockstepError",
+    "Messages",
+    "ModelInfo",
+    "Options",
+    "Overloaded",
+    "Prompt",
+    "Stream",
+    "Token",
+    "Unavailable",
+]

@@ -1,0 +1,57 @@
+"""Why a call failed. Each message is the server's own, or names the address that did not answer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+
+class LockstepError(Exception):
+    """The base of every error that a call raises."""
+
+
+class InvalidRequest(LockstepError, ValueError):
+    """The request can never be served as it stands."""
+
+
+class Overloaded(LockstepError):
+    """The server's queue is full. A retry may succeed."""
+
+
+class Unavailable(LockstepError):
+    """The server cannot be reached, or cannot take work now. A retry may succeed."""
+
+
+class DeadlineExceeded(LockstepError, TimeoutError):
+    """The call's timeout passed, and the server dropped the request."""
+
+
+class GenerationFailed(LockstepError):
+    """The model could not compute this request. A retry would fail too."""
+
+
+@contextmanager
+def translated(address: str) -> Iterator[None]:
+    """Raises gRPC's errors as the classes above."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise _from_status(error.code(), error.details() or "", address) from None
+
+
+def _from_status(code: grpc.StatusCode, details: str, address: str) -> LockstepError:
+    match code:
+        case grpc.StatusCode.INVALID_ARGUMENT:
+            return InvalidRequest(details)
+        # gRPC itself refuses an oversized message with the code of a full queue.
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
+            return InvalidRequest(f"{details}. The server's --payload-limit sets this limit.")
+        case grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return Overloaded(details)
+        case grpc.StatusCode.UNAVAILABLE:
+            return Unavailable(f"{address} is unavailable: {details}")
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return DeadlineExceeded(f"{address} did not finish within the timeout.")
+        case grpc.StatusCode.INTERNAL:
+            return GenerationFailed(details)
+    return LockstepError(f"{address} answered {code.name}: {details}")
