@@ -1,0 +1,114 @@
+"""Child processes: started by exec, heard through their control channel, and ended for certain."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from google.protobuf.message import DecodeError, Message
+
+from lockstep_launcher.errors import LaunchError
+from lockstep_proto.channel import Channel
+
+# Each library would otherwise start a thread for every core of the host, in every child.
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# A process in the middle of a read from a dead disk does not end even on SIGKILL.
+KILL_WAIT_SECONDS = 10
+# A socket's path ends at 103 bytes on macOS, and gRPC reads it as a URI.
+_FIT_FOR_SOCKETS = re.compile(r"/[\w./-]{0,59}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Report:
+    child: "Child"
+    # None once the child has exited. That is its last report.
+    message: Message | None
+
+
+Inbox = SimpleQueue[Report | signal.Signals]
+
+
+class Child:
+    """Create it on the main thread: Linux kills a child when the thread that started it ends."""
+
+    def __init__(
+        self, arguments: Sequence[str], kind: type[Message], inbox: Inbox, fds: Sequence[int] = ()
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P keeps files in the working directory from shadowing modules.
+                [sys.executable, "-P", "-m", *arguments],
+                stdin=theirs.fileno(),
+                pass_fds=fds,
+                env=os.environ | ONE_THREAD,
+                # Ctrl-C goes to the terminal's process group, and must reach only the launcher.
+                process_group=0,
+            )
+        self._channel = Channel(ours.detach())
+        self._reader = threading.Thread(target=self._read, args=(kind, inbox), daemon=True)
+        self._reaper = threading.Thread(target=self._reap, args=(inbox,), daemon=True)
+        self._reader.start()
+        self._reaper.start()
+
+    @property
+    def status(self) -> int | None:
+        """The exit status, negative for a signal. None while the child runs."""
+        return self._process.returncode
+
+    def send(self, message: Message) -> None:
+        self._channel.send(message)
+
+    def describe_exit(self) -> str:
+        status = self.status or 0
+        if status >= 0:
+            return f"exited with status {status}"
+        names = {number.value: number.name for number in signal.Signals}
+        hint = " (as when memory runs out)" if status == -signal.SIGKILL else ""
+        return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"
+
+    def _kill_group(self) -> None:
+        # macOS answers EPERM for a group that holds only zombies.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _read(self, kind: type[Message], inbox: Inbox) -> None:
+        with contextlib.suppress(EOFError, DecodeError):
+            while True:
+                inbox.put(Report(self, self._channel.receive(kind)))
+
+    def _reap(self, inbox: Inbox) -> None:
+        self._process.wait()
+        # What the child started goes with it, which also closes every copy of its channel.
+        self._kill_group()
+        self._reader.join(timeout=1)
+        inbox.put(Report(self, None))
+
+    @staticmethod
+    def kill_all(children: Sequence["Child"]) -> None:
+        """Children hold nothing that needs saving, and only SIGKILL ends one that is stopped."""
+        for child in children:
+            if child.status is None:
+                child._kill_group()
+        for child in children:
+            child._reaper.join(KILL_WAIT_SECONDS)
+
+
+def socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """A new folder that only this user can enter."""
+    places = (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm")
+    for place in filter(_FIT_FOR_SOCKETS.fullmatch, places):
+        with contextlib.suppress(OSError):
+            return tempfile.TemporaryDirectory("", "lockstep-", place, ignore_cleanup_errors=True)
+    raise LaunchError(
+        "Cannot create a folder for sockets in /tmp. Set TMPDIR to a writable folder whose path "
+        "has at most 60 letters, digits, dots, dashes and slashes."
+    )

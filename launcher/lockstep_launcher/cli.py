@@ -1,0 +1,31 @@
+"""The `lockstep` command. It imports a subcommand only to run it, so that each starts quickly."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+COMMANDS = {
+    "serve": ("lockstep_launcher.serve", "serve a model over HTTP and gRPC"),
+    "verify": ("lockstep_client.verify.cli", "check whether a server's answers change under load"),
+    "bench": ("lockstep_client.bench.cli", "measure a server's throughput and latency"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="lockstep",
+        description="An LLM server that gives a request the same tokens under any load.",
+        epilog="See lockstep COMMAND --help for a command's flags.",
+    )
+    version = f"lockstep {metadata.version('lockstep')}"
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    module, _ = COMMANDS[parser.parse_args(words[:1]).command]
+    try:
+        return int(import_module(module).main(words[1:]))
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,77 @@
+"""What the server will hold in memory, and so how many KV pages fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lockstep_launcher.host import Host
+from lockstep_launcher.units import size
+from lockstep_proto.settings_pb2 import Capacity
+from lockstep_shard import footprint
+from lockstep_shard.config import ModelConfig
+from lockstep_shard.split import split_model
+
+# Python, the tokenizer and the open requests.
+ROUTER_BYTES = 400 << 20
+# The router's record of a page: its tokens and its place in the prefix cache.
+ROUTER_BYTES_PER_PAGE = 1024
+# The default pool's share of the memory that is left. Without a limit, other programs need room.
+SHARE_UNDER_LIMIT = 0.9
+SHARE_OF_HOST = 0.5
+
+
+@dataclass(frozen=True)
+class Budget:
+    """In bytes, for all processes together."""
+
+    available: int
+    # Completes "... GiB ...".
+    source: str
+    default_share: float
+    weights: int
+    scratch: int
+    processes: int
+    page: int
+
+    @property
+    def left_for_pool(self) -> int:
+        return self.available - self.weights - self.scratch - self.processes
+
+    @property
+    def most_pages(self) -> int:
+        return max(0, self.left_for_pool // self.page)
+
+    @property
+    def default_pages(self) -> int:
+        return int(self.most_pages * self.default_share)
+
+    def explain(self, num_pages: int) -> str:
+        pool = num_pages * self.page
+        return (
+            f"The server needs {size(self.weights + self.scratch + self.processes + pool)} "
+            f"({size(self.weights)} of weights, {size(pool)} of KV pool, {size(self.scratch)} of "
+            f"scratch and {size(self.processes)} for its processes), "
+            f"but {size(self.available)} is {self.source}."
+        )
+
+
+def budget(
+    host: Host, configs: Sequence[ModelConfig], num_shard: int, capacity: Capacity
+) -> Budget:
+    """`configs` are the model's and the draft model's, whose K and V share the pages."""
+    slices = [(config, share) for config in configs for share in split_model(config, num_shard)]
+    page = sum(footprint.page_bytes(*pair) for pair in slices) + ROUTER_BYTES_PER_PAGE
+    scratch = num_shard * sum(footprint.scratch_bytes(config, capacity) for config in configs)
+    if limit := host.memory_limit:
+        available, share = limit.free, SHARE_UNDER_LIMIT
+        source = f"free under the container's memory limit of {size(limit.limit)}"
+    else:
+        available, share, source = host.available_memory, SHARE_OF_HOST, "available on this machine"
+    return Budget(
+        available=available,
+        source=source,
+        default_share=share,
+        weights=sum(footprint.weight_bytes(*pair) for pair in slices),
+        scratch=scratch + capacity.audit_pages * page,
+        processes=num_shard * footprint.INTERPRETER_BYTES + ROUTER_BYTES,
+        page=page,
+    )

@@ -1,0 +1,71 @@
+"""Readers of a setting's text. Each raises a ValueError that says what the text must be."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T_co = TypeVar("T_co", covariant=True)
+
+MAX_TEXT_LENGTH = 4096
+MAX_SECONDS = 1_000_000_000
+
+_TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True)
+_TRUTH |= dict.fromkeys(("false", "0", "no", "off"), False)
+
+
+@dataclass(frozen=True)
+class Parser(Generic[T_co]):
+    # Stands for the value in the help.
+    placeholder: str
+    # Completes "it must be ...".
+    accepts: str
+    # Returns None for text that it does not accept.
+    convert: Callable[[str], T_co | None]
+
+    def __call__(self, text: str) -> T_co:
+        # A file of environment variables that was saved on Windows leaves a CR on each value.
+        value = self.convert(text.strip()) if len(text) <= MAX_TEXT_LENGTH else None
+        if value is None:
+            raise ValueError(f"it must be {self.accepts}")
+        return value
+
+
+def integer(least: int, most: int) -> Parser[int]:
+    def convert(text: str) -> int | None:
+        fits = re.fullmatch(r"[0-9]+(_[0-9]+)*", text) and least <= int(text) <= most
+        return int(text) if fits else None
+
+    return Parser("N", f"a whole number from {least} to {most}", convert)
+
+
+def seconds(least: float) -> Parser[float]:
+    def convert(text: str) -> float | None:
+        try:
+            return float(text) if least <= float(text) <= MAX_SECONDS else None
+        except ValueError:
+            return None
+
+    return Parser("SECONDS", f"a number of seconds from {least:g} to {MAX_SECONDS}", convert)
+
+
+def one_of(*names: str, **aliases: str) -> Parser[str]:
+    known = {name: name for name in names} | aliases
+    return Parser("NAME", f"one of {', '.join(names)}", lambda text: known.get(text.lower()))
+
+
+def name(placeholder: str) -> Parser[str]:
+    accepts = f"printable text of 1 to {MAX_TEXT_LENGTH} characters"
+    return Parser(placeholder, accepts, lambda text: text if text and text.isprintable() else None)
+
+
+def _ip_address(text: str) -> str | None:
+    try:
+        return str(ipaddress.ip_address(text.removeprefix("[").removesuffix("]")))
+    except ValueError:
+        return None
+
+
+IP_ADDRESS = Parser("ADDRESS", "an IP address, such as 127.0.0.1 or 0.0.0.0", _ip_address)
+SWITCH = Parser("", "true or false", lambda text: _TRUTH.get(text.lower()))

@@ -1,0 +1,182 @@
+"""Works out the settings that were left open, and refuses those that contradict each other."""
+
+from dataclasses import dataclass
+
+from lockstep_launcher import memory
+from lockstep_launcher import settings as s
+from lockstep_launcher.errors import LaunchError
+from lockstep_launcher.host import Host
+from lockstep_launcher.placement import Placement, choose_num_shard, place
+from lockstep_launcher.sources import Choices
+from lockstep_launcher.units import size
+from lockstep_proto.settings_pb2 import Capacity
+from lockstep_shard.config import ModelConfig, ModelError
+from lockstep_shard.footprint import PAGE_SIZE
+from lockstep_shard.split import split_model
+
+AUDIT_PAGES = 8
+AUDIT_SEQUENCES = 4
+AUDIT_SEQUENCE_TOKENS = 128
+# However small the batch, the prefix cache has a use for this much.
+CACHE_TOKENS = 1 << 16
+
+_CONTEXT_ORIGIN = "the model's max_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: Placement
+    capacity: Capacity
+    budget: memory.Budget
+    context: int
+
+
+def make_plan(choices: Choices, host: Host, model: ModelConfig, draft: ModelConfig | None) -> Plan:
+    """Afterwards `choices` has a value for every setting."""
+    configs = [model, draft] if draft else [model]
+    context = model.max_position_embeddings
+    num_shard = choose_num_shard(choices, host, min(config.num_heads for config in configs))
+    _refuse(_check_shards(choices, num_shard, model, draft) + _check_lengths(choices, context))
+    # The pool may yet shorten the sequences, so this capacity overstates the scratch, if anything.
+    longest = choices[s.MAX_TOTAL_TOKENS] or context
+    longest = min(longest, choices[s.MAX_BATCH_TOTAL_TOKENS] or longest)
+    budget = memory.budget(host, configs, num_shard, _capacity(choices, longest, context))
+    pool = _choose_pool(choices, budget, longest)
+    if pool < context:
+        pool_origin = choices.origin(s.MAX_BATCH_TOTAL_TOKENS)
+        origin = f"the size of the KV pool, which comes from {pool_origin}"
+        total = choices.fill(s.MAX_TOTAL_TOKENS, pool, origin)
+    else:
+        total = choices.fill(s.MAX_TOTAL_TOKENS, context, _CONTEXT_ORIGIN)
+    origin = f"max_total_tokens less one, which comes from {choices.origin(s.MAX_TOTAL_TOKENS)}"
+    prompt = choices.fill(s.MAX_INPUT_TOKENS, total - 1, origin)
+    choices.fill(s.MAX_QUEUED_TOKENS, max(s.DEFAULT_QUEUED_TOKENS, prompt))
+    _refuse(_check_lengths(choices, context) + _check_draft_context(choices, total, draft))
+    capacity = _capacity(choices, total, context)
+    capacity.num_pages = _pages(pool)
+    return Plan(place(choices, host, num_shard), capacity, budget, context)
+
+
+def check_speculation(choices: Choices) -> None:
+    if choices[s.DRAFT_MODEL] and choices[s.SPECULATE] == 0:
+        raise LaunchError(
+            f"{choices.describe(s.DRAFT_MODEL)}, but {choices.describe(s.SPECULATE)}, so it would "
+            "never draft. Remove one of the two."
+        )
+
+
+def _capacity(choices: Choices, total: int, context: int) -> Capacity:
+    batch = _choose_batch_size(choices)
+    if choices[s.DRAFT_MODEL]:
+        choices.fill(s.SPECULATE, s.DEFAULT_SPECULATE, "the default with a draft model")
+    speculate = choices.fill(s.SPECULATE, 0)
+    sequences = batch + AUDIT_SEQUENCES
+    return Capacity(
+        page_size=PAGE_SIZE,
+        audit_pages=AUDIT_PAGES,
+        max_step_sequences=sequences,
+        max_step_tokens=choices[s.MAX_BATCH_PREFILL_TOKENS] + sequences * (2 + speculate),
+        max_sequence_tokens=max(total, min(AUDIT_SEQUENCE_TOKENS, context)),
+    )
+
+
+def _choose_batch_size(choices: Choices) -> int:
+    """Batch and admission follow each other, so that raising or lowering either has an effect."""
+    batch = choices[s.MAX_BATCH_SIZE] or 0
+    if batch > s.DEFAULT_BATCH_SIZE:
+        choices.fill(s.MAX_CONCURRENT_REQUESTS, batch, choices.origin(s.MAX_BATCH_SIZE))
+    admitted = choices.fill(s.MAX_CONCURRENT_REQUESTS, s.DEFAULT_BATCH_SIZE)
+    if admitted < s.DEFAULT_BATCH_SIZE:
+        choices.fill(s.MAX_BATCH_SIZE, admitted, choices.origin(s.MAX_CONCURRENT_REQUESTS))
+    return choices.fill(s.MAX_BATCH_SIZE, s.DEFAULT_BATCH_SIZE)
+
+
+def _choose_pool(choices: Choices, budget: memory.Budget, longest: int) -> int:
+    """In tokens."""
+    needed = _check_pool_fits(choices, budget)
+    useful = _choose_batch_size(choices) * _pages(longest)
+    if choices[s.PREFIX_CACHING]:
+        useful = max(useful, _pages(CACHE_TOKENS))
+    if useful <= budget.default_pages:
+        pages, origin = useful, "the most that a full batch and the prefix cache can use"
+    else:
+        pages = max(needed, budget.default_pages)
+        origin = f"what fits in the {size(budget.available)} {budget.source}"
+    return choices.fill(s.MAX_BATCH_TOTAL_TOKENS, pages * PAGE_SIZE, origin)
+
+
+def _check_pool_fits(choices: Choices, budget: memory.Budget) -> int:
+    """Returns the fewest pages that honour the user's settings."""
+    if not budget.most_pages:
+        raise LaunchError(
+            f"The model does not fit in memory. {budget.explain(1)} Give it more memory, or choose "
+            f"a smaller model, fewer shards, or a lower {s.MAX_BATCH_PREFILL_TOKENS.flag}."
+        )
+    for setting in (s.MAX_BATCH_TOTAL_TOKENS, s.MAX_TOTAL_TOKENS, s.MAX_INPUT_TOKENS):
+        if tokens := choices[setting]:
+            for_output = int(setting is s.MAX_INPUT_TOKENS)
+            needed = _pages(tokens + for_output)
+            if needed > budget.most_pages:
+                raise LaunchError(
+                    f"{choices.describe(setting)}, which does not fit in memory. "
+                    f"{budget.explain(needed)} Give it more memory, or lower {setting.flag} to "
+                    f"{budget.most_pages * PAGE_SIZE - for_output} or less."
+                )
+            return needed
+    return 1
+
+
+def _check_shards(
+    choices: Choices, num_shard: int, model: ModelConfig, draft: ModelConfig | None
+) -> list[str]:
+    for config, which in ((model, "the model"), (draft, "the draft model")):
+        try:
+            if config:
+                split_model(config, num_shard)
+        except ModelError as error:
+            return [f"{choices.describe(s.NUM_SHARD)}, which is too many for {which}. {error}"]
+    return []
+
+
+def _check_lengths(choices: Choices, context: int) -> list[str]:
+    """Checks the lengths that are known so far."""
+    total, prompt = choices[s.MAX_TOTAL_TOKENS], choices[s.MAX_INPUT_TOKENS]
+    pool = choices[s.MAX_BATCH_TOTAL_TOKENS]
+    problems = []
+    if total and total > context:
+        problems.append(
+            f"{choices.describe(s.MAX_TOTAL_TOKENS)}, but the model's context is {context} tokens "
+            f"(max_position_embeddings in its config.json). Set it to {context} or less."
+        )
+    if total and pool and total > pool:
+        problems.append(
+            f"{choices.describe(s.MAX_TOTAL_TOKENS)}, but one request must fit in the KV pool, and "
+            f"{choices.describe(s.MAX_BATCH_TOTAL_TOKENS)}. Lower the first or raise the second."
+        )
+    if prompt and prompt >= (total or context):
+        ceiling = f"the model's context is {context} tokens"
+        problems.append(
+            f"{choices.describe(s.MAX_INPUT_TOKENS)}, but "
+            f"{choices.describe(s.MAX_TOTAL_TOKENS) if total else ceiling}, which leaves no room "
+            f"for output. Set {s.MAX_INPUT_TOKENS.flag} to {(total or context) - 1} or less."
+        )
+    return problems
+
+
+def _check_draft_context(choices: Choices, total: int, draft: ModelConfig | None) -> list[str]:
+    if draft is None or draft.max_position_embeddings >= total:
+        return []
+    return [
+        f"The draft model's context is {draft.max_position_embeddings} tokens, but "
+        f"{choices.describe(s.MAX_TOTAL_TOKENS)}. Set {s.MAX_TOTAL_TOKENS.flag} to "
+        f"{draft.max_position_embeddings} or less, or choose another {s.DRAFT_MODEL.flag}."
+    ]
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise LaunchError(*problems)

@@ -1,0 +1,56 @@
+"""Takes the public ports before any slow work, so that a clash shows at once."""
+
+import errno
+import logging
+import os
+import socket
+
+from lockstep_launcher.errors import LaunchError
+from lockstep_launcher.settings import GRPC_PORT, HOSTNAME, PORT, Setting
+from lockstep_launcher.sources import Choices
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 2048
+
+
+def listen(choices: Choices) -> tuple[socket.socket, socket.socket]:
+    """The HTTP and gRPC sockets. The ports that they got replace those in `choices`."""
+    if choices[PORT] == choices[GRPC_PORT] != 0 and GRPC_PORT in choices:
+        raise LaunchError(
+            f"{choices.describe(PORT)} and {choices.describe(GRPC_PORT)}, but they must differ."
+        )
+    # A port that was asked for by number goes first, so that the other cannot take it by chance.
+    order = (PORT, GRPC_PORT) if choices[PORT] else (GRPC_PORT, PORT)
+    sockets = {setting: _listen(choices, setting) for setting in order}
+    return sockets[PORT], sockets[GRPC_PORT]
+
+
+def address(hostname: str, port: int) -> str:
+    return f"[{hostname}]:{port}" if ":" in hostname else f"{hostname}:{port}"
+
+
+def _listen(choices: Choices, setting: Setting[int]) -> socket.socket:
+    hostname, port = choices[HOSTNAME], choices[setting]
+    try:
+        listener = socket.create_server(
+            (hostname, port),
+            family=socket.AF_INET6 if ":" in hostname else socket.AF_INET,
+            backlog=BACKLOG,
+            dualstack_ipv6=hostname == "::" and socket.has_dualstack_ipv6(),
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE and setting is GRPC_PORT and setting not in choices:
+            log.warning("The default gRPC port, %d, is taken. Using a free one.", port)
+            choices.set(setting, 0, f"the default, {port}, being taken")
+            return _listen(choices, setting)
+        culprit = setting if error.errno in (errno.EADDRINUSE, errno.EACCES) else HOSTNAME
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise LaunchError(
+            f"Cannot listen on {address(hostname, port)}: {reason}. {choices.describe(culprit)}; "
+            f"choose another with {culprit.flag} or {culprit.env}."
+        ) from error
+    if port == 0:
+        origin = f"a free port, picked because of {choices.origin(setting)}"
+        choices.set(setting, listener.getsockname()[1], origin)
+    return listener

@@ -1,0 +1,62 @@
+"""What the launcher prints when the server is first ready. Scripts read it, so it never wraps."""
+
+from collections.abc import Mapping
+
+from lockstep_launcher.plan import Plan
+from lockstep_launcher.ports import address
+from lockstep_launcher.units import core_list, count, size
+from lockstep_proto.control_pb2 import ShardReady
+from lockstep_proto.settings_pb2 import Model, Settings
+
+
+def summary(
+    settings: Settings, plan: Plan, shards: Mapping[int, ShardReady], fingerprint: str
+) -> str:
+    limits = settings.limits
+    pool, total = limits.max_batch_total_tokens, limits.max_total_tokens
+    pool_size = size(plan.capacity.num_pages * plan.budget.page)
+    kernels = ", ".join(sorted({shard.kernels for shard in shards.values()}))
+    if len(shards) > 1:
+        kernels += f"; all-gather by {settings.transport}"
+    rows = {
+        "Model": f"{_name(settings.model)}, {settings.dtype}",
+        **{f"Shard {rank}": _shard(plan, rank, shards[rank]) for rank in sorted(shards)},
+        "Kernels": kernels,
+        "Request": f"{total.value} tokens, {limits.max_input_tokens.value} of them prompt, "
+        f"from {total.origin}",
+        "Batch": f"{limits.max_batch_size.value} running of {limits.max_concurrent_requests.value} "
+        f"admitted requests; {count(limits.max_batch_prefill_tokens.value, 'prompt token')} a step",
+        "KV pool": f"{pool.value} tokens ({pool_size} when full), from {pool.origin}",
+        "Prefix cache": "on" if settings.prefix_caching else "off",
+        "Speculation": _speculation(settings),
+        "Fingerprint": fingerprint,
+    }
+    lines = [
+        "Lockstep is ready.",
+        *(f"  {label:<14}{text}" for label, text in rows.items()),
+        "",
+        f"  HTTP  http://{address(settings.hostname, settings.port)}",
+        f"  gRPC  {address(settings.hostname, settings.grpc_port)}",
+    ]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _name(model: Model) -> str:
+    return f"{model.id} at commit {model.sha[:12]}" if model.sha else model.id
+
+
+def _shard(plan: Plan, rank: int, shard: ShardReady) -> str:
+    placement = plan.placement
+    if cores := placement.cores[rank]:
+        where = f"{'core' if len(cores) == 1 else 'cores'} {core_list(cores)}"
+    else:
+        where = "shared cores" if placement.shared else "any core"
+    threads = count(placement.num_threads, "thread")
+    return f"{threads} on {where}, {size(shard.weight_bytes)} of weights"
+
+
+def _speculation(settings: Settings) -> str:
+    if not settings.speculate:
+        return "off"
+    source = _name(settings.draft_model) if settings.HasField("draft_model") else "n-grams"
+    return f"on, up to {count(settings.speculate, 'token')} a step from {source}"

@@ -1,0 +1,185 @@
+"""Runs the router and the shards until they have drained or cannot go on. See control.proto."""
+
+import contextlib
+import logging
+import math
+import queue
+import signal
+import socket
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import cast
+
+from lockstep_launcher.children import Child, Inbox, Report
+from lockstep_launcher.errors import LaunchError
+from lockstep_launcher.group import Group
+from lockstep_launcher.placement import Placement
+from lockstep_launcher.watchdog import AwakeClock, RestartPolicy
+from lockstep_proto.control_pb2 import (
+    Drain,
+    FromRouter,
+    FromShard,
+    GroupDown,
+    GroupUp,
+    RouterReady,
+    RouterStart,
+    ShardReady,
+    ToRouter,
+)
+from lockstep_proto.settings_pb2 import Settings
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
+# For the router to send its last errors and exit, when its time is up.
+LAST_WORDS_SECONDS = 5
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+
+
+class Supervisor:
+    """All of it runs on the main thread, one event from the inbox at a time."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        placement: Placement,
+        freeze_timeout: float,
+        folder: Path,
+        announce: Callable[[Mapping[int, ShardReady], str], None],
+    ) -> None:
+        """`announce` is given the shards' reports and the fingerprint, when first ready."""
+        self._settings = settings
+        self._placement = placement
+        self._freeze_timeout = freeze_timeout
+        self._folder = folder
+        self._announce = announce
+        self._inbox: Inbox = queue.SimpleQueue()
+        self._clock = AwakeClock(time.monotonic())
+        self._policy = RestartPolicy()
+        self._group = Group(0, folder, settings.num_shard, self._clock.now)
+        self._has_served = False
+        self._draining = False
+        # Set once the server cannot go on.
+        self._fatal: str | None = None
+        # By when the router must have exited.
+        self._deadline = math.inf
+
+    def run(self, http: socket.socket, grpc: socket.socket) -> int:
+        """Returns the exit status, or raises a LaunchError. Either way, no child is left."""
+        for number in stop_signals():
+            signal.signal(number, lambda number, _: self._inbox.put(signal.Signals(number)))
+        self._router = self._start_router(http, grpc)
+        try:
+            self._group.start(self._settings, self._placement, self._inbox)
+            while (status := self._turn()) is None:
+                pass
+            return status
+        finally:
+            Child.kill_all([self._router, *self._group.shards])
+
+    def _start_router(self, http: socket.socket, grpc: socket.socket) -> Child:
+        with http, grpc:
+            router = Child(["lockstep_router"], FromRouter, self._inbox, [http.fileno()])
+            start = RouterStart(settings=self._settings, http_socket_fd=http.fileno())
+        router.send(ToRouter(start=start))
+        return router
+
+    def _turn(self) -> int | None:
+        """Returns the exit status once there is one."""
+        event = None
+        with contextlib.suppress(queue.Empty):
+            event = self._inbox.get(timeout=TICK_SECONDS)
+        self._clock.advance(time.monotonic())
+        if isinstance(event, signal.Signals):
+            return self._on_signal(event)
+        if isinstance(event, Report) and event.child is self._router:
+            if event.message is None:
+                return self._on_router_exit()
+            self._on_router_message(cast(FromRouter, event.message))
+        elif isinstance(event, Report) and event.child in self._group.shards:
+            self._on_shard_report(event)
+        if time.monotonic() > self._deadline:
+            raise LaunchError(self._fatal or "The router did not drain in time, and was killed.")
+        if not self._fatal and self._inbox.empty():
+            self._check_group()
+        return None
+
+    def _on_signal(self, number: signal.Signals) -> int | None:
+        if not self._has_served:
+            log.info("Stopping on %s.", number.name)
+            return 0
+        if not self._draining:
+            grace = self._settings.graceful_termination_seconds
+            log.info("Draining on %s, for at most %g s. Ctrl-C stops at once.", number.name, grace)
+            self._draining = True
+            self._router.send(ToRouter(drain=Drain()))
+            self._expect_router_exit(grace)
+        elif number == signal.SIGINT:
+            log.warning("Stopping at once.")
+            return INTERRUPTED
+        return None
+
+    def _on_router_exit(self) -> int:
+        if self._draining and self._router.status == 0 and not self._fatal:
+            log.info("Drained.")
+            return 0
+        raise LaunchError(self._fatal or f"The router {self._router.describe_exit()}.")
+
+    def _on_router_message(self, message: FromRouter) -> None:
+        if message.HasField("failure"):
+            self._fatal = self._fatal or f"The router stopped: {message.failure}"
+            self._expect_router_exit(0)
+        elif message.HasField("ready") and message.ready.epoch == self._group.epoch:
+            self._on_ready(message.ready)
+        elif message.HasField("restart") and message.restart.epoch == self._group.epoch:
+            self._group.complain(message.restart.cause, self._clock.now)
+
+    def _on_ready(self, ready: RouterReady) -> None:
+        self._group.serving_since = self._clock.now
+        if self._has_served:
+            log.info("Serving again, in epoch %d.", ready.epoch)
+        else:
+            self._announce(self._group.ready, ready.fingerprint)
+        self._has_served = True
+
+    def _on_shard_report(self, report: Report) -> None:
+        group, was_up = self._group, self._group.is_up
+        group.hear(report.child, cast(FromShard | None, report.message), self._clock.now)
+        if group.is_up and not was_up:
+            up = GroupUp(epoch=group.epoch, addresses=group.addresses)
+            self._router.send(ToRouter(group_up=up))
+
+    def _check_group(self) -> None:
+        group, now = self._group, self._clock.now
+        if (cause := group.failure(self._freeze_timeout, now)) is None:
+            return
+        cause = cause.rstrip(".")
+        if not self._has_served:
+            raise LaunchError(f"The server could not start: {cause}.")
+        served = None if group.serving_since is None else now - group.serving_since
+        if objection := self._policy.objection(served):
+            self._fatal = f"Giving up, because {objection}. The last cause: {cause}."
+            self._router.send(ToRouter(give_up=self._fatal))
+            self._expect_router_exit(0)
+        else:
+            self._restart(cause)
+
+    def _restart(self, cause: str) -> None:
+        old = self._group
+        log.error("Restarting the shards, because %s.", cause)
+        self._router.send(ToRouter(group_down=GroupDown(epoch=old.epoch, cause=cause)))
+        old.stop()
+        self._group = Group(old.epoch + 1, self._folder, len(old.addresses), self._clock.now)
+        try:
+            self._group.start(self._settings, self._placement, self._inbox)
+        except OSError as error:
+            self._group.complain(f"a shard could not be started: {error}", self._clock.now)
+
+    def _expect_router_exit(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds + LAST_WORDS_SECONDS)
