@@ -1,0 +1,59 @@
+"""The router process. The launcher starts it, with the control channel as standard input."""
+
+import logging
+import os
+import queue
+import socket
+import sys
+import threading
+from typing import NoReturn
+
+from lockstep_proto.channel import Channel
+from lockstep_proto.control_pb2 import FromRouter, ToRouter
+
+
+def main() -> NoReturn:
+    channel = Channel.to_launcher()
+    inbox: queue.SimpleQueue[ToRouter] = queue.SimpleQueue()
+    threading.Thread(target=_read_channel, args=(channel, inbox), daemon=True).start()
+    start = inbox.get().start
+    listener = socket.socket(fileno=start.http_socket_fd)
+    # From here on a probe waits for its answer, and is not refused.
+    listener.listen()
+    _configure_process(start.settings.log_level)
+
+    # Imported late: this takes seconds, in which the launcher might go.
+    import uvloop
+
+    from lockstep_router.server import serve
+
+    failure = uvloop.run(serve(start.settings, listener, inbox, channel.send))
+    if failure:
+        channel.send(FromRouter(failure=failure))
+    # An ordinary exit would wait for threads, one of which may be deep in a long prompt.
+    os._exit(1 if failure else 0)
+
+
+def _read_channel(channel: Channel, inbox: "queue.SimpleQueue[ToRouter]") -> None:
+    try:
+        while True:
+            inbox.put(channel.receive(ToRouter))
+    except EOFError:
+        os._exit(1)
+
+
+def _configure_process(log_level: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s router: %(message)s")
+    logging.getLogger("lockstep_router").setLevel(log_level.upper() or logging.INFO)
+    # transformers imports torch wherever it finds it, which takes seconds and is of no use here.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    # The other cores are the shards'.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # The loop waits this long for the GIL, after every system call, while a lane runs Python.
+    sys.setswitchinterval(0.0005)
+
+
+if __name__ == "__main__":
+    main()

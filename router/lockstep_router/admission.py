@@ -1,0 +1,108 @@
+"""Bounds the requests that are open at once, and counts how each one ends."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from lockstep_proto.settings_pb2 import Limit
+from lockstep_router.errors import (
+    GenerationFailed,
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    Unavailable,
+    explain,
+)
+
+logger = logging.getLogger(__name__)
+
+# How long a client may take to send its request, or may read nothing of its answer.
+STALL_SECONDS = 60.0
+
+_OUTCOMES: dict[type[BaseException], str] = {
+    asyncio.CancelledError: "cancelled",
+    InvalidRequest: "invalid",
+    Overloaded: "overloaded",
+    Unavailable: "unavailable",
+    GenerationFailed: "failed",
+}
+
+
+@dataclass(slots=True)
+class Ticket:
+    """A call's share of max_concurrent_requests: one place for each output."""
+
+    places: int = 0
+
+
+class Admission:
+    def __init__(self, limit: Limit, registry: CollectorRegistry) -> None:
+        self._limit = limit
+        self._taken = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        # Once set, the reason that new requests are given for their refusal.
+        self.refusal = ""
+        self._requests = Counter(
+            "lockstep_requests", "Requests by how they ended.", ["outcome"], registry=registry
+        )
+        for outcome in ("success", *_OUTCOMES.values()):
+            self._requests.labels(outcome)
+        self._duration = Histogram(
+            "lockstep_request_duration_seconds",
+            "From a successful request's arrival to the last byte of its answer.",
+            buckets=[0.01 * 2**power for power in range(19)],
+            registry=registry,
+        )
+        Gauge(
+            "lockstep_requests_open",
+            "Places taken of max_concurrent_requests.",
+            registry=registry,
+        ).set_function(lambda: self._taken)
+
+    @contextlib.contextmanager
+    def admit(self) -> Iterator[Ticket]:
+        """Spans a call from before its body is read until its answer is sent or dropped.
+
+        Only a RequestError or a cancellation comes out of it.
+        """
+        ticket, start, outcome = Ticket(), time.monotonic(), "failed"
+        try:
+            if self.refusal:
+                raise Unavailable(self.refusal)
+            self.grow(ticket, 1)
+            yield ticket
+        except (RequestError, asyncio.CancelledError) as error:
+            outcome = next(name for kind, name in _OUTCOMES.items() if isinstance(error, kind))
+            raise
+        except Exception as error:
+            logger.exception("A request failed on an error in the router.")
+            raise GenerationFailed("The router failed. Its log has the cause.") from error
+        else:
+            outcome = "success"
+            self._duration.observe(time.monotonic() - start)
+        finally:
+            self._requests.labels(outcome).inc()
+            self._taken -= ticket.places
+            if self._taken == 0:
+                self._idle.set()
+
+    def grow(self, ticket: Ticket, places: int) -> None:
+        others = self._taken - ticket.places
+        if others + places > self._limit.value:
+            raise Overloaded(
+                f"The server is overloaded: {others} requests are open, which leaves no room for "
+                f"{places} more. Try again later. {explain(self._limit)}"
+            )
+        self._taken, ticket.places = others + places, places
+        self._idle.clear()
+
+    async def wait_idle(self, seconds: float) -> None:
+        """Returns when no request is open, or after that time."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), seconds)

@@ -1,0 +1,101 @@
+"""uvicorn, with what ASGI gives an application no way to do: act on a client's connection."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from lockstep_router import admission
+
+MAX_HEAD_BYTES = 65_536
+# Longer than the 60 seconds of common load balancers, which must be the first to close.
+IDLE_SECONDS = 75
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            # Its warnings are about clients' mistakes, of which the clients are told.
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=IDLE_SECONDS,
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own shutdown closes the port first, but a drain must answer 503."""
+        yield
+
+
+class Connection(HttpToolsProtocol):
+    """Cancels `handler` when the client goes, and drops a client that stalls.
+
+    A request finds its connection in `scope["state"]["connection"]`.
+    """
+
+    handler: asyncio.Task[Any] | None = None
+    _stall_timer: asyncio.TimerHandle | None = None
+    # Bytes received since a request's head was due. None while its body is.
+    _head_bytes: int | None = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {"connection": self}
+        # A send now waits until the kernel has taken all that came before it. So an answer's last
+        # send returns, and frees its place, only when none of the answer is left in our memory.
+        transport.set_write_buffer_limits(high=0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.handler:
+            self.handler.cancel()
+        self._stop_stall_timer()
+        self.app_state = {}
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The URL and headers exceed {MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._drop_if_stalled(unsent_before=None)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_stall_timer()
+
+    def _drop_if_stalled(self, unsent_before: int | None) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._stall_timer = self.loop.call_later(
+                admission.STALL_SECONDS, self._drop_if_stalled, unsent
+            )
+
+    def _stop_stall_timer(self) -> None:
+        if self._stall_timer:
+            self._stall_timer.cancel()

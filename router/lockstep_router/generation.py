@@ -1,0 +1,89 @@
+"""A request that the engine has accepted, as one stream of the outputs of all its choices."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from lockstep_router.engine.stream import TokenStream
+from lockstep_router.request import Output, Token
+from lockstep_router.transcript import Transcript
+
+
+class Choice:
+    """An async iterator of one choice's outputs."""
+
+    def __init__(self, stream: TokenStream, transcript: Transcript) -> None:
+        self._stream = stream
+        self._transcript = transcript
+        self._finished = False
+
+    def __aiter__(self) -> "Choice":
+        return self
+
+    async def __anext__(self) -> Output:
+        if self._finished:
+            raise StopAsyncIteration
+        update = await anext(self._stream)
+        output = self._transcript.record(update, self._stream.cached_tokens)
+        if output.finish:
+            # The engine knows nothing of stop strings, and would go on.
+            self.close()
+        return output
+
+    def close(self) -> None:
+        self._finished = True
+        self._stream.close()
+
+
+class Generation:
+    """Iterate over it once, or collect it. Closing it cancels whatever has not finished."""
+
+    def __init__(self) -> None:
+        self.choices: list[Choice] = []
+        self._readers: list[asyncio.Task[None]] = []
+
+    def __aiter__(self) -> AsyncIterator[Output]:
+        return self.choices[0] if len(self.choices) == 1 else self._interleave()
+
+    async def collect(self) -> list[Output]:
+        """Each choice's outputs joined into one."""
+        parts: list[list[Output]] = [[] for _ in self.choices]
+        async for output in self:
+            if not output.is_keep_alive:
+                parts[output.choice].append(output)
+        return [_join(outputs) for outputs in parts]
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.cancel()
+        for choice in self.choices:
+            choice.close()
+
+    async def _interleave(self) -> AsyncIterator[Output]:
+        # Bounded, so that for a slow client the tokens wait in the engine, which joins them.
+        queue: asyncio.Queue[Output | Exception] = asyncio.Queue(len(self.choices))
+
+        async def read(choice: Choice) -> None:
+            try:
+                async for output in choice:
+                    await queue.put(output)
+            except Exception as error:
+                await queue.put(error)
+
+        self._readers = [asyncio.create_task(read(choice)) for choice in self.choices]
+        unfinished = len(self.choices)
+        while unfinished:
+            output = await queue.get()
+            if isinstance(output, Exception):
+                raise output
+            unfinished -= output.finish is not None
+            yield output
+
+
+def _join(outputs: list[Output]) -> Output:
+    tokens: list[Token] = []
+    prompt: list[Token] = []
+    for output in outputs:
+        tokens += output.tokens
+        prompt += output.prompt
+    text = "".join(output.text for output in outputs)
+    return outputs[-1]._replace(text=text, tokens=tokens, prompt=prompt)

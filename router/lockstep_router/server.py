@@ -1,0 +1,122 @@
+"""The router's life: start-up, the launcher's messages, and the drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import queue
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import prometheus_client
+
+from lockstep_proto.control_pb2 import Drain, FromRouter, ToRouter
+from lockstep_proto.settings_pb2 import Settings
+from lockstep_router.api.grpc import PortError, start_grpc
+from lockstep_router.api.http import HttpApp
+from lockstep_router.api.http_server import HttpServer
+from lockstep_router.engine import probe
+from lockstep_router.engine.engine import Engine, FatalError
+from lockstep_router.service import Service
+from lockstep_router.tokenizer import Tokenizer, TokenizerError
+
+logger = logging.getLogger(__name__)
+
+
+async def serve(
+    settings: Settings,
+    listener: socket.socket,
+    inbox: "queue.SimpleQueue[ToRouter]",
+    tell_launcher: Callable[[FromRouter], None],
+) -> str:
+    """Serves until it is told to stop, or must. Returns the cause of a failure, if there is one."""
+    try:
+        service = _build_service(settings, tell_launcher)
+        grpc_server = await start_grpc(service)
+    except (TokenizerError, PortError) as error:
+        return str(error)
+    # What start-up built lives for good, and each full collection of it would pause every stream.
+    gc.freeze()
+    http = asyncio.create_task(HttpServer(HttpApp(service)).serve([listener]))
+    engine = asyncio.create_task(service.engine.run())
+    control = asyncio.create_task(_follow_launcher(service, _on_loop(inbox)))
+    done, _ = await asyncio.wait([http, engine, control], return_when=asyncio.FIRST_COMPLETED)
+    failure = _failure(done.pop().exception())
+    if failure:
+        await service.close(f"The server is stopping. {failure}", grace_seconds=0)
+    await grpc_server.stop(grace=0.5)
+    engine.cancel()
+    return failure
+
+
+def _build_service(settings: Settings, tell_launcher: Callable[[FromRouter], None]) -> Service:
+    tokenizer = Tokenizer(Path(settings.model.path))
+    if settings.HasField("draft_model"):
+        tokenizer.check_draft(Path(settings.draft_model.path))
+    probe_ids = tokenizer.encode(probe.TEXT).ids
+    if not probe_ids or max(probe_ids) >= settings.model.vocab_size:
+        raise TokenizerError(
+            f"The tokenizer in {settings.model.path} does not fit the model: for plain English it "
+            f"gives {len(probe_ids)} ids of up to {max(probe_ids, default=0)}, and the model's "
+            f"vocab_size is {settings.model.vocab_size}."
+        )
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = prometheus_client.CollectorRegistry()
+    engine = Engine(
+        settings,
+        registry,
+        tokenizer_digest=tokenizer.digest(),
+        probe=probe_ids,
+        tell_launcher=tell_launcher,
+    )
+    return Service(settings, tokenizer, engine, registry)
+
+
+def _on_loop(inbox: "queue.SimpleQueue[ToRouter]") -> asyncio.Queue[ToRouter]:
+    loop = asyncio.get_running_loop()
+    messages: asyncio.Queue[ToRouter] = asyncio.Queue()
+
+    def forward() -> None:
+        # The error says that the loop has closed.
+        with contextlib.suppress(RuntimeError):
+            while True:
+                loop.call_soon_threadsafe(messages.put_nowait, inbox.get())
+
+    threading.Thread(target=forward, daemon=True).start()
+    # systemd sends this to every process of a service, not only to the launcher.
+    loop.add_signal_handler(signal.SIGTERM, messages.put_nowait, ToRouter(drain=Drain()))
+    return messages
+
+
+async def _follow_launcher(service: Service, messages: asyncio.Queue[ToRouter]) -> None:
+    """Returns when a drain is over. The shards can restart during one, so it keeps listening."""
+    drain: asyncio.Task[None] | None = None
+    while True:
+        received = asyncio.create_task(messages.get())
+        waits = [received, drain] if drain else [received]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        if not received.done():
+            return
+        message = received.result()
+        match message.WhichOneof("message"):
+            case "group_up":
+                service.engine.group_up(message.group_up)
+            case "group_down":
+                service.engine.group_down(message.group_down)
+            case "give_up":
+                raise FatalError(message.give_up)
+            case "drain" if drain is None:
+                grace = service.settings.graceful_termination_seconds
+                drain = asyncio.create_task(service.close("The server is shutting down.", grace))
+
+
+def _failure(error: BaseException | None) -> str:
+    if error is None:
+        return ""
+    if isinstance(error, FatalError):
+        return str(error)
+    logger.error("The router cannot go on.", exc_info=error)
+    return f"The router failed with {error!r}."

@@ -1,0 +1,161 @@
+"""The one place where a request's values are checked. What passes cannot trouble a shard."""
+
+from collections.abc import Collection, Sized
+
+from lockstep_proto.settings_pb2 import Limit, Settings
+from lockstep_proto.shard_pb2 import Sampling
+from lockstep_router.engine.request import TokenRequest
+from lockstep_router.errors import InvalidRequest, explain
+from lockstep_router.request import Chat, Prompt, Request
+from lockstep_router.tokenizer import Tokenizer
+
+MAX_MESSAGES = 8192
+MAX_STOP_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 1024
+MAX_LOGIT_BIASES = 1024
+# Within these ranges, a processed logit stays finite in float32.
+RANGES = {
+    "temperature": (0, 1000),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1000),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "seed": (0, 2**64 - 1),
+    "priority": (-(2**31), 2**31 - 1),
+}
+# Anything colder is greedy decoding, which spares the shards a division by almost nothing.
+MIN_TEMPERATURE = 1e-6
+# A smaller one could reach the shards as 0. Either keeps only the likeliest token.
+MIN_TOP_P = 1e-30
+
+
+def check_parameters(request: Request, settings: Settings) -> None:
+    """All that can be checked without tokenizing."""
+    limits = settings.limits
+    for name, (low, high) in RANGES.items():
+        _check_range(name, getattr(request, name), low, high)
+    if not 0 < request.top_p <= 1:
+        raise InvalidRequest(f"top_p must be above 0 and at most 1, but is {request.top_p}.")
+    _check_least("top_k", request.top_k, 0)
+    _check_least("truncate", request.truncate, 1)
+    _check_least("The number of prompts", len(request.prompts), 1)
+    _check_least("The number of choices", request.num_choices, 1)
+    _check_least("The number of top logprobs", request.top_logprobs, 0)
+    _check_least("The number of new tokens", request.max_new_tokens, 1 - request.prompt_logprobs)
+    outputs = len(request.prompts) * request.num_choices
+    for limit in (limits.max_client_batch_size, limits.max_concurrent_requests):
+        _check_limit(outputs, "outputs (prompts times choices)", limit)
+    _check_limit(request.top_logprobs, "top logprobs", limits.max_top_n_tokens)
+    _check_limit(len(request.stop), "stop strings", limits.max_stop_sequences)
+    for stop in request.stop:
+        _check_range("The length of a stop string", len(stop), 1, MAX_STOP_CHARACTERS)
+    _check_range("The length of cache_salt", len(request.cache_salt), 0, MAX_SALT_CHARACTERS)
+    check_bias_count(request.logit_bias)
+    _check_ids("logit_bias", request.logit_bias, settings.model.vocab_size)
+    for bias in request.logit_bias.values():
+        _check_range("A logit_bias", bias, -100, 100)
+    for prompt in request.prompts:
+        check_prompt(prompt)
+
+
+def check_prompt(prompt: Prompt) -> None:
+    if isinstance(prompt, Chat):
+        check_message_count(prompt.messages)
+    elif not prompt:
+        raise InvalidRequest("The prompt is empty.")
+
+
+def check_message_count(messages: Sized) -> None:
+    """An API calls this before it converts the messages, which would hold up other clients."""
+    _check_range("The number of messages", len(messages), 1, MAX_MESSAGES)
+
+
+def check_bias_count(biases: Sized) -> None:
+    _check_range("The number of logit_bias entries", len(biases), 0, MAX_LOGIT_BIASES)
+
+
+def token_requests(
+    request: Request, tokenizer: Tokenizer, settings: Settings
+) -> list[TokenRequest]:
+    """One for each choice of each prompt. Slow for a long prompt; any thread may call it."""
+    prompts = [_prompt_ids(p, request.truncate, tokenizer, settings) for p in request.prompts]
+    return [
+        TokenRequest(
+            prompt=ids,
+            sampling=_sampling(request, choice_index, settings.model.vocab_size),
+            max_new_tokens=_max_new_tokens(request, len(ids), settings.limits.max_total_tokens),
+            eos_token_ids=frozenset() if request.ignore_eos else tokenizer.eos_token_ids,
+            top_logprobs=min(request.top_logprobs, settings.model.vocab_size),
+            prompt_logprobs=request.prompt_logprobs,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+        )
+        for ids in prompts
+        for choice_index in range(request.num_choices)
+    ]
+
+
+def _prompt_ids(
+    prompt: Prompt, truncate: int | None, tokenizer: Tokenizer, settings: Settings
+) -> list[int]:
+    encoded = prompt if isinstance(prompt, list) else tokenizer.encode(prompt)
+    length = min(len(encoded), truncate or len(encoded))
+    if length == 0:
+        raise InvalidRequest("The prompt is empty: it has no tokens.")
+    _check_limit(length, "tokens in its prompt", settings.limits.max_input_tokens)
+    ids: list[int] = (encoded if isinstance(encoded, list) else encoded.ids)[-length:]
+    _check_ids("The prompt", ids, settings.model.vocab_size)
+    return ids
+
+
+def _max_new_tokens(request: Request, prompt_length: int, limit: Limit) -> int:
+    room = limit.value - prompt_length
+    wanted = max(1, room if request.max_new_tokens is None else request.max_new_tokens)
+    if wanted > room:
+        raise InvalidRequest(
+            f"The prompt's {prompt_length} tokens and {wanted} new tokens make "
+            f"{prompt_length + wanted}, but at most {limit.value} are allowed. {explain(limit)}"
+        )
+    return wanted
+
+
+def _sampling(request: Request, choice_index: int, vocab_size: int) -> Sampling:
+    return Sampling(
+        temperature=request.temperature if request.temperature >= MIN_TEMPERATURE else 0.0,
+        top_k=request.top_k if request.top_k < vocab_size else 0,
+        top_p=max(request.top_p, MIN_TOP_P),
+        min_p=request.min_p,
+        repetition_penalty=request.repetition_penalty,
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+        logit_bias=request.logit_bias,
+        seed=request.seed,
+        choice_index=choice_index,
+    )
+
+
+def _check_ids(what: str, ids: Collection[int], vocab_size: int) -> None:
+    for id in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= id < vocab_size:
+            raise InvalidRequest(
+                f"{what} has the token id {id}, but the model's ids are 0 to {vocab_size - 1}."
+            )
+
+
+def _check_range(what: str, value: float, low: float, high: float) -> None:
+    # Written so that NaN fails.
+    if not low <= value <= high:
+        raise InvalidRequest(f"{what} must be from {low} to {high}, but is {value}.")
+
+
+def _check_least(what: str, value: int | None, least: int) -> None:
+    if value is not None and value < least:
+        raise InvalidRequest(f"{what} must be at least {least}, but is {value}.")
+
+
+def _check_limit(count: int, what: str, limit: Limit) -> None:
+    if count > limit.value:
+        raise InvalidRequest(
+            f"The request has {count} {what}, but at most {limit.value} are allowed. "
+            f"{explain(limit)}"
+        )
