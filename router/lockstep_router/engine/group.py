@@ -1,0 +1,77 @@
+"""The router's connection to the shards of one epoch."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+
+import grpc
+
+from lockstep_proto import shard_pb2
+from lockstep_proto.shard_pb2 import DescribeRequest, ShardInfo, Step, StepResult
+from lockstep_proto.shard_pb2_grpc import ShardStub
+
+_RUN = f"/{shard_pb2.DESCRIPTOR.services_by_name['Shard'].full_name}/Run"
+_OPTIONS = (
+    # Capacity bounds the messages in both directions.
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # A step that was sent again would be run again.
+    ("grpc.enable_retries", 0),
+)
+
+
+class BrokenStream(Exception):
+    """A shard can no longer be reached."""
+
+
+class ShardGroup:
+    def __init__(self, channels: Sequence[grpc.aio.Channel], infos: Sequence[ShardInfo]) -> None:
+        self.infos = infos
+        # With no serializer, the same bytes can be written to every rank.
+        self._calls: list[grpc.aio.StreamStreamCall[bytes, StepResult]] = [
+            channel.stream_stream(_RUN, response_deserializer=StepResult.FromString)()
+            for channel in channels
+        ]
+        self._results: list[deque[StepResult]] = [deque() for _ in channels]
+
+    async def send(self, step: Step) -> None:
+        message = step.SerializeToString()
+        for rank, call in enumerate(self._calls):
+            with _reaching(rank):
+                await call.write(message)
+
+    async def receive(self, rank: int, record: Callable[[list[StepResult]], None]) -> None:
+        """Reads a rank until it breaks. Whichever rank is last to return a step records it."""
+        while True:
+            with _reaching(rank):
+                result = await self._calls[rank].read()
+            if not isinstance(result, StepResult):
+                raise BrokenStream(f"rank {rank} ended its stream")
+            self._results[rank].append(result)
+            if all(self._results):
+                record([results.popleft() for results in self._results])
+
+
+@contextlib.asynccontextmanager
+async def connect(addresses: Sequence[str]) -> AsyncIterator[ShardGroup]:
+    async with contextlib.AsyncExitStack() as stack:
+        channels, infos = [], []
+        for rank, address in enumerate(addresses):
+            channel = await stack.enter_async_context(grpc.aio.insecure_channel(address, _OPTIONS))
+            channels.append(channel)
+            with _reaching(rank):
+                infos.append(await ShardStub(channel).Describe(DescribeRequest()))
+        yield ShardGroup(channels, infos)
+
+
+@contextlib.contextmanager
+def _reaching(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        raise BrokenStream(f"the stream to rank {rank} broke: {error.details()}") from error
+    except (asyncio.InvalidStateError, grpc.aio.InternalError) as error:
+        # What writing to a stream that has just ended raises.
+        raise BrokenStream(f"the stream to rank {rank} has ended") from error

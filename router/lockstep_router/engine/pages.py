@@ -1,0 +1,126 @@
+"""The KV pages, and the prefix cache that lives in them.
+
+A page is in one of three states: free, used (some sequence holds it), or cached (nobody holds it,
+but its key still finds it). A key is a hash of the salt and every token up to the page's end.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Contents(NamedTuple):
+    """What a published page holds, in enough detail for the self-audit to recompute it."""
+
+    key: bytes
+    # The key of the page before it; None for a sequence's first page.
+    parent: bytes | None
+    tokens: Sequence[int]
+
+
+class PagePool:
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        # A stack, so that a lightly loaded server keeps touching the same memory.
+        self._free = list(reversed(range(num_pages)))
+        self._holders = [0] * num_pages
+        # Least recently used first.
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._page_of: dict[bytes, int] = {}
+        self._contents: dict[int, Contents] = {}
+        self._has_draft: set[int] = set()
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def num_available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    @property
+    def num_used(self) -> int:
+        return self.num_pages - self.num_available
+
+    def allocate(self) -> int:
+        """A page for one holder to write. Some page must be available."""
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._cached.popitem(last=False)
+            del self._page_of[self._contents.pop(page).key]
+        self._holders[page] = 1
+        self._has_draft.discard(page)
+        return page
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest published prefix. Hold them before the next `allocate`."""
+        pages = []
+        for key in keys:
+            page = self._page_of.get(key)
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_unheld(self, pages: Iterable[int]) -> int:
+        return sum(page in self._cached for page in pages)
+
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._cached.pop(page, None)
+
+    def release(self, pages: Sequence[int]) -> None:
+        """Lets go of a page table. No step in flight may name it."""
+        # Last page first, so that a prefix outlives what continues it.
+        for page in reversed(pages):
+            assert self._holders[page] > 0
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._contents:
+                self._cached[page] = None
+            else:
+                self._free.append(page)
+
+    def publish(self, page: int, contents: Contents) -> None:
+        """Offers a full, computed page for sharing. A second page with one key stays private."""
+        if contents.key not in self._page_of:
+            self._page_of[contents.key] = page
+            self._contents[page] = contents
+
+    def mark_drafted(self, pages: Iterable[int]) -> None:
+        """Notes that these full pages hold the draft model's K and V too."""
+        self._has_draft.update(pages)
+
+    def count_drafted(self, pages: Sequence[int]) -> int:
+        """How many of the first pages hold the draft model's K and V."""
+        missing = (index for index, page in enumerate(pages) if page not in self._has_draft)
+        return next(missing, len(pages))
+
+    def forget(self) -> None:
+        """Empties the cache. Pages that are held become free when they are released."""
+        self._free.extend(self._cached)
+        self._cached.clear()
+        self._page_of.clear()
+        self._contents.clear()
+
+    def published_keys(self) -> list[bytes]:
+        return list(self._page_of)
+
+    def prefix(self, key: bytes) -> list[tuple[int, Contents]]:
+        """The pages from a sequence's start to the one with this key; none if any has gone."""
+        chain = []
+        link: bytes | None = key
+        while link is not None:
+            page = self._page_of.get(link)
+            if page is None:
+                return []
+            chain.append((page, self._contents[page]))
+            link = self._contents[page].parent
+        return chain[::-1]

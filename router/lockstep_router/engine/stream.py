@@ -1,0 +1,89 @@
+"""Carries a request's tokens from the step loop, which never waits, to whoever reads them."""
+
+import asyncio
+from collections.abc import Callable
+
+from lockstep_router.engine.request import FinishReason, ScoredToken, Update
+from lockstep_router.errors import RequestError
+
+
+class TokenStream:
+    """An async iterator for one reader. Each update holds all that came since the last.
+
+    An empty update follows `keep_alive_seconds` of silence. If the request fails, the tokens so
+    far are delivered, and then the RequestError is raised.
+    """
+
+    def __init__(self, keep_alive_seconds: float, cancel: Callable[[], None]) -> None:
+        # Valid once the first token has come.
+        self.cached_tokens = 0
+        self._loop = asyncio.get_running_loop()
+        # When the last token came; until then, when the request did.
+        self.last_token_time = self._loop.time()
+        self._keep_alive_seconds = keep_alive_seconds
+        self._cancel = cancel
+        self._prompt: list[ScoredToken] = []
+        self._tokens: list[ScoredToken] = []
+        self._finish_reason: FinishReason | None = None
+        self._error: RequestError | None = None
+        self._ended = False
+        self._reader: asyncio.Future[None] | None = None
+        self._silent_since = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __aiter__(self) -> "TokenStream":
+        return self
+
+    async def __anext__(self) -> Update:
+        if not (self._tokens or self._prompt or self._ended):
+            self._silent_since = self._loop.time()
+            if self._timer is None:
+                self._timer = self._loop.call_later(self._keep_alive_seconds, self._keep_alive)
+            self._reader = self._loop.create_future()
+            await self._reader
+        if self._tokens or self._prompt or not self._ended:
+            update = Update(self._prompt, self._tokens, self._finish_reason)
+            self._prompt, self._tokens = [], []
+            return update
+        error, self._error = self._error, None
+        raise error or StopAsyncIteration
+
+    def close(self) -> None:
+        """Cancels the request, unless it has ended, and ends the iteration."""
+        if not self._ended:
+            self._cancel()
+        self._prompt, self._tokens, self._error = [], [], None
+        self._end()
+
+    def put(self, update: Update) -> None:
+        self._prompt += update.prompt
+        self._tokens += update.tokens
+        if update.finish_reason:
+            self._finish_reason = update.finish_reason
+            self._end()
+        else:
+            self._wake()
+
+    def fail(self, error: RequestError) -> None:
+        self._error = error
+        self._end()
+
+    def _end(self) -> None:
+        self._ended = True
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+    def _keep_alive(self) -> None:
+        """One timer serves many tokens: it is moved on when it fires, not when a token comes."""
+        self._timer = None
+        left = self._silent_since + self._keep_alive_seconds - self._loop.time()
+        if left > 0:
+            self._timer = self._loop.call_later(left, self._keep_alive)
+        else:
+            self._wake()
