@@ -16,7 +16,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound="Fields")
 
 # Stops at the first wrong item: describing a million of them would hold up every other client.
-Array = Annotated[list[T], pydantic.FailFast()]
+Array = Annotated[list[T], pydantic.Field(fail_fast=True)]
 
 
 class BodyTooLarge(InvalidRequest):
