@@ -1,0 +1,266 @@
+"""A shard without a model. It remembers which prefix each KV slot holds.
+
+A prefix is stood for by its hash, and a token is a function of the prefix before it, as the promise
+says. It asserts shard.proto's contract and Capacity, and fails on any wrong read or shared write.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from lockstep_proto.settings_pb2 import Capacity, Limit, Limits, Model, Settings
+from lockstep_proto.shard_pb2 import Sampling, ShardInfo, StepCost, StepResult
+from lockstep_router.engine.request import FinishReason, ScoredToken, TokenRequest
+
+VOCABULARY = 12
+# Prompt tokens that make the logits NaN, and that crash the shard, once they are computed.
+NAN_TOKEN, POISON_TOKEN = 98, 99
+# Seconds like those of a 1.7B model and its 135M draft on two cores.
+COST = StepCost(floor_seconds=0.18, token_seconds=0.02, context_seconds=2e-6)
+DRAFT_COST = StepCost(floor_seconds=0.016, token_seconds=0.0016, context_seconds=5e-7)
+
+
+class Crash(Exception):
+    pass
+
+
+def make_settings(*, page_size=4, num_pages=64, batch=8, prefill=64, draft=False, **overrides):
+    speculate = overrides.get("speculate", 0)
+    defaults = {
+        "model": Model(vocab_size=VOCABULARY),
+        "draft_model": Model(id="draft") if draft else None,
+        "limits": Limits(
+            max_batch_size=Limit(value=batch),
+            max_batch_prefill_tokens=Limit(value=prefill),
+            max_batch_total_tokens=Limit(value=num_pages * page_size),
+            max_queued_tokens=Limit(value=1 << 30),
+        ),
+        "capacity": Capacity(
+            page_size=page_size,
+            num_pages=num_pages,
+            audit_pages=8,
+            max_step_sequences=batch + 4,
+            max_step_tokens=prefill + batch * (1 + speculate),
+            max_sequence_tokens=max(num_pages, 5) * page_size,
+        ),
+        "prefix_caching": True,
+        "allow_untrained_model": True,
+        "target_step_seconds": 1.0,
+        "audit_interval_seconds": 3600,
+        "recovery_timeout_seconds": 3600,
+        "keep_alive_seconds": 3600,
+    }
+    return Settings(**defaults | overrides)
+
+
+def make_request(prompt, max_new_tokens=8, seed=0, **fields):
+    return TokenRequest(list(prompt), Sampling(seed=seed), max_new_tokens, **fields)
+
+
+def next_token(prefix, seed):
+    return hash((prefix, seed, 1)) % VOCABULARY
+
+
+def logprob(prefix, token):
+    return -(hash((prefix, token, 2)) % 4096) / 1024
+
+
+def alone(request):
+    """The scored prompt, the output and the finish reason that a request must get."""
+    prefix, prompt, output = hash((0, request.prompt[0])), [], []
+    for token in request.prompt[1:]:
+        if request.prompt_logprobs:
+            prompt.append(ScoredToken(token, logprob(prefix, token)))
+        prefix = hash((prefix, token))
+    while len(output) < request.max_new_tokens:
+        token = next_token(prefix, request.sampling.seed)
+        output.append(ScoredToken(token, logprob(prefix, token)))
+        if token in request.eos_token_ids:
+            return prompt, output, FinishReason.EOS_TOKEN
+        prefix = hash((prefix, token))
+    return prompt, output, FinishReason.LENGTH
+
+
+@dataclass
+class ShardSequence:
+    seed: int
+    computed: int
+    draft_computed: int
+    score_from: int | None
+    tokens: list = field(default_factory=list)
+    # prefixes[i] stands for tokens[: i + 1].
+    prefixes: list = field(default_factory=list)
+    pages: list = field(default_factory=list)
+
+    def append(self, token):
+        self.tokens.append(token)
+        self.prefixes.append(hash((self.prefixes[-1] if self.prefixes else 0, token)))
+
+
+class FakeShard:
+    def __init__(self, settings, match_rate=0.7, cost=COST, draft_cost=DRAFT_COST):
+        self.settings = settings
+        self.match_rate = match_rate
+        self.info = ShardInfo(arithmetic="fake", cost=cost, draft_cost=draft_cost)
+        self.page_size = settings.capacity.page_size
+        num_pages = settings.capacity.num_pages + settings.capacity.audit_pages
+        self.kv = [[None] * self.page_size for _ in range(num_pages)]
+        self.draft_kv = [[None] * self.page_size for _ in range(num_pages)]
+        self.sequences = {}
+        self.ids_seen = set()
+        # How many live sequences have each page in their table. The audit's do not count, since
+        # they borrow pages without holding them; their reads are checked like any other.
+        self.holders = Counter()
+        self.draft_tokens_computed = 0
+
+    def run(self, step):
+        capacity = self.settings.capacity
+        for sequence_id in step.released:
+            self.holders.subtract(self._held(self.sequences.pop(sequence_id).pages))
+        assert len({work.sequence_id for work in step.work}) == len(step.work)
+        assert sum(w.num_tokens + w.max_drafts for w in step.work) <= capacity.max_step_tokens
+        assert sum(work.draft_catch_up for work in step.work) <= capacity.max_step_tokens
+        sequences = [self._prepare(work) for work in step.work]
+        assert len(self.sequences) <= capacity.max_step_sequences
+        requests = [s for s in self.sequences.values() if self._held(s.pages)]
+        assert len(requests) <= self.settings.limits.max_batch_size.value
+        prefill = sum(
+            work.num_tokens
+            for work, sequence in zip(step.work, sequences, strict=True)
+            if self._held(sequence.pages) and len(sequence.tokens) - sequence.computed > 1
+        )
+        assert prefill <= self.settings.limits.max_batch_prefill_tokens.value
+
+        result = StepResult(step_id=step.id)
+        positions = [(sequence.computed, sequence.draft_computed) for sequence in sequences]
+        for work, sequence in zip(step.work, sequences, strict=True):
+            self._compute(work, sequence, result.work.add())
+        # Rows of one step run at once, so no write in it may disturb what any of them reads.
+        for sequence in sequences:
+            self._read(self.kv, sequence, sequence.computed)
+        result.pages_equal.extend(self.kv[p.first] == self.kv[p.second] for p in step.compare)
+        result.seconds = self._seconds(step, result, positions)
+        return result
+
+    def _held(self, pages):
+        return pages if pages and pages[-1] < self.settings.capacity.num_pages else []
+
+    def _prepare(self, work):
+        if work.HasField("start"):
+            start = work.start
+            assert work.sequence_id not in self.ids_seen
+            assert start.num_draft_computed <= start.num_computed < len(start.tokens)
+            assert 0 < start.prompt_length <= len(start.tokens)
+            score_from = start.score_prompt_from if start.HasField("score_prompt_from") else None
+            assert score_from is None or start.num_computed < score_from
+            sequence = ShardSequence(
+                start.sampling.seed, start.num_computed, start.num_draft_computed, score_from
+            )
+            for token in start.tokens:
+                sequence.append(token)
+            sequence.prompt_length = start.prompt_length
+            self.sequences[work.sequence_id] = sequence
+            self.ids_seen.add(work.sequence_id)
+        sequence = self.sequences[work.sequence_id]
+        sequence.pages += work.new_pages
+        self.holders.update(self._held(list(work.new_pages)))
+        assert len(set(sequence.pages)) == len(sequence.pages)
+        end = sequence.computed + work.num_tokens
+        assert sequence.computed < end <= len(sequence.tokens)
+        assert end + work.max_drafts <= len(sequence.pages) * self.page_size
+        assert len(sequence.tokens) + 1 + work.max_drafts <= self._max_length(sequence)
+        assert work.max_drafts <= self.settings.speculate
+        assert end == len(sequence.tokens) or not (work.max_drafts or work.draft_catch_up)
+        self._read(self.kv, sequence, sequence.computed)
+        return sequence
+
+    def _max_length(self, sequence):
+        # A page check never samples.
+        return self.settings.capacity.max_sequence_tokens + (not self._held(sequence.pages))
+
+    def _read(self, kv, sequence, count):
+        held = [slot for page in sequence.pages for slot in kv[page]]
+        assert held[:count] == sequence.prefixes[:count], "A slot holds another prefix."
+
+    def _write(self, kv, sequence, position, prefix):
+        page = sequence.pages[position // self.page_size]
+        shared = self.holders[page] > bool(self._held(sequence.pages))
+        assert not shared or kv is self.draft_kv, "A shared page was written."
+        # The draft model may fill in its part of a shared page, but only with what belongs there.
+        assert not shared or prefix == self.kv[page][position % self.page_size]
+        kv[page][position % self.page_size] = prefix
+
+    def _compute(self, work, sequence, result):
+        start, end = sequence.computed, sequence.computed + work.num_tokens
+        if POISON_TOKEN in sequence.tokens[start:end]:
+            raise Crash
+        for position in range(start, end):
+            self._write(self.kv, sequence, position, sequence.prefixes[position])
+            if sequence.score_from and sequence.score_from <= position + 1 < sequence.prompt_length:
+                self._score(result.prompt, sequence, position, sequence.tokens[position + 1])
+        sequence.computed = end
+        if end == len(sequence.tokens):
+            self._sample(sequence, self._draft(work, sequence), result)
+        result.num_draft_computed = sequence.draft_computed
+
+    def _draft(self, work, sequence):
+        has_model, prefix = self.settings.HasField("draft_model"), sequence.prefixes[-1]
+        count = work.max_drafts if has_model else hash((prefix, 3)) % (2 * work.max_drafts + 1)
+        if has_model:
+            self._read(self.draft_kv, sequence, sequence.draft_computed)
+            end = min(len(sequence.tokens), sequence.draft_computed + work.draft_catch_up)
+            for position in range(sequence.draft_computed, end):
+                self._write(self.draft_kv, sequence, position, sequence.prefixes[position])
+            self.draft_tokens_computed += end - sequence.draft_computed
+            sequence.draft_computed = end
+            assert not count or end == len(sequence.tokens), "Rows were kept for no drafts."
+        drafts = []
+        for position in range(sequence.computed, sequence.computed + min(count, work.max_drafts)):
+            miss = hash((prefix, 4)) % 1000 >= 1000 * self.match_rate
+            drafts.append((next_token(prefix, sequence.seed) + miss) % VOCABULARY)
+            prefix = hash((prefix, drafts[-1]))
+            self._write(self.kv, sequence, position, prefix)
+            if has_model and len(drafts) < count:
+                self._write(self.draft_kv, sequence, position, prefix)
+                sequence.draft_computed += 1
+        return drafts
+
+    def _sample(self, sequence, drafts, result):
+        result.num_drafts = len(drafts)
+        for draft in [*drafts, None]:
+            token = next_token(sequence.prefixes[-1], sequence.seed)
+            self._score(result.sampled, sequence, len(sequence.tokens) - 1, token)
+            sequence.append(token)
+            if token != draft:
+                break
+        sequence.computed = len(sequence.tokens) - 1
+        sequence.draft_computed = min(sequence.draft_computed, sequence.computed)
+
+    def _score(self, scores, sequence, position, token):
+        broken = NAN_TOKEN in sequence.tokens[: position + 1]
+        value = math.nan if broken else logprob(sequence.prefixes[position], token)
+        scores.add(id=token, logprob=value)
+
+    def _seconds(self, step, result, positions):
+        """What the step would take by the costs in `info`."""
+
+        def one_pass(cost, spans):
+            tokens = sum(count for _, count in spans)
+            attended = sum(count * (start + count / 2) for start, count in spans)
+            linear = max(cost.floor_seconds, tokens * cost.token_seconds)
+            # Rows under the floor are not quite free on real hardware.
+            linear += 0.15 * min(cost.floor_seconds, tokens * cost.token_seconds)
+            return linear + attended * cost.context_seconds if tokens else 0
+
+        rows = list(zip(step.work, result.work, positions, strict=True))
+        seconds = one_pass(
+            self.info.cost, [(p[0], w.num_tokens + r.num_drafts) for w, r, p in rows]
+        )
+        if self.settings.HasField("draft_model"):
+            seconds += one_pass(
+                self.info.draft_cost, [(p[1], w.draft_catch_up) for w, _, p in rows]
+            )
+            for depth in range(1, self.settings.speculate):
+                spans = [(p[0], 1) for _, r, p in rows if r.num_drafts > depth]
+                seconds += one_pass(self.info.draft_cost, spans)
+        return seconds
