@@ -1,0 +1,1 @@
+"""`lockstep bench`: throughput and latency of a server under load."""

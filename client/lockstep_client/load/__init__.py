@@ -1,0 +1,1 @@
+"""What `lockstep verify` and `lockstep bench` share: transports, prompts and pacing."""

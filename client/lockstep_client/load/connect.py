@@ -1,0 +1,68 @@
+"""Opens the right transport for a URL."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from lockstep_client.client import AsyncClient
+from lockstep_client.errors import DeadlineExceeded, InvalidRequest
+from lockstep_client.load.grpc_target import GrpcTarget
+from lockstep_client.load.openai_target import API_KEY_VARIABLE, OpenAITarget
+from lockstep_client.load.target import Target
+
+DISCOVERY_SECONDS = 120.0
+
+
+@asynccontextmanager
+async def connect(
+    url: str, model: str | None = None, timeout: float = DISCOVERY_SECONDS
+) -> AsyncIterator[Target]:
+    _check_url(url)
+    timeout = min(timeout, DISCOVERY_SECONDS)
+    async with AsyncExitStack() as stack:
+        target: Target
+        try:
+            async with asyncio.timeout(timeout):
+                if url.startswith("grpc://"):
+                    client = await stack.enter_async_context(AsyncClient(url.rstrip("/")))
+                    target = await GrpcTarget.discover(client, model)
+                else:
+                    session = await stack.enter_async_context(_session())
+                    target = await OpenAITarget.discover(session, url, model)
+        except TimeoutError:
+            message = f"{url} did not answer the first short requests within {timeout:g} seconds."
+            raise DeadlineExceeded(message) from None
+        yield target
+
+
+def _check_url(url: str) -> None:
+    forms = "Give http://HOST:PORT, https://HOST or grpc://HOST:PORT."
+    try:
+        parts = urlsplit(url)
+        port = parts.port
+    except ValueError as error:
+        raise InvalidRequest(f"The URL is not valid: {error}. {forms}") from None
+    if parts.username is not None or parts.query or parts.fragment:
+        raise InvalidRequest(
+            f"The URL may have no user, query or fragment. Put a key in {API_KEY_VARIABLE}."
+        )
+    grpc = url.startswith("grpc://") and port is not None
+    if not parts.hostname or not (grpc or parts.scheme in ("http", "https")):
+        raise InvalidRequest(f"{url!r} is not a server's URL. {forms}")
+
+
+def _session() -> aiohttp.ClientSession:
+    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    if key := os.environ.get(API_KEY_VARIABLE, "").strip():
+        if not (key.isascii() and key.isprintable()):
+            raise InvalidRequest(f"{API_KEY_VARIABLE} holds characters that no key has.")
+        headers["Authorization"] = f"Bearer {key}"
+    # Servers close idle connections after a few seconds, and a request that meets that is lost.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
+    return aiohttp.ClientSession(
+        headers=headers, connector=connector, timeout=aiohttp.ClientTimeout(total=None)
+    )

@@ -1,0 +1,45 @@
+"""Random prompts of a given length, which no prefix cache has seen."""
+
+import random
+
+from lockstep_client.load.target import Prompt, Request, ServerInfo
+from lockstep_client.workloads import Workload
+
+# Tokenizers keep their control tokens at the ends of the vocabulary, many of them at the start.
+FIRST_ID = 32
+# Each is a single token to the usual tokenizers.
+_TEXT = """
+the of and to in is that for it as with was on be by at this have from or one had not but what
+all were when we there can an your which their said if do will each about how up out them then
+she many some so these would other into has more her two like him see time could no make than
+first been its who now people my made over did down only way find use may water long little very
+"""
+_WORDS = _TEXT.split()
+
+
+def random_words(count: int) -> str:
+    return " ".join(random.choices(_WORDS, k=count))
+
+
+def random_prompt(tokens: int, server: ServerInfo) -> Prompt:
+    """Exactly that long if the server takes token ids, and about that long otherwise."""
+    if server.usable_ids:
+        first = FIRST_ID if server.usable_ids > 2 * FIRST_ID else 0
+        return random.choices(range(first, server.usable_ids), k=tokens)
+    return random_words(max(1, int(tokens / server.tokens_per_word)))
+
+
+def random_requests(workload: Workload, server: ServerInfo) -> list[Request]:
+    return [
+        Request(random_prompt(inputs, server), outputs, workload.temperature, seed, ignore_eos=True)
+        for seed, (inputs, outputs) in enumerate(workload.lengths, start=1)
+    ]
+
+
+def divisor_to_fit(workload: Workload, server: ServerInfo, context: int) -> int:
+    """The least divisor with which the server can take every request of the workload."""
+    # The length of a text prompt is only an estimate, and a template may add to it.
+    share = 1 if server.usable_ids else 0.8
+    divisor = workload.divisor_for(max(2, int(context * share)))
+    most_input = max(1, int((server.max_input_tokens or context) * share))
+    return max(divisor, max(workload.input_tokens) // (most_input + 1) + 1)

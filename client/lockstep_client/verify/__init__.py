@@ -1,0 +1,1 @@
+"""`lockstep verify`: does a server give the same answers alone and under load?"""

@@ -1,0 +1,74 @@
+"""Finds where two answers part, by the finest evidence that both of them carry."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from lockstep_client.load.target import Answer
+
+
+@dataclass(frozen=True)
+class Change:
+    """The first difference of one kind. Positions count from 1."""
+
+    # "token", "logprob" or "character".
+    kind: str
+    position: int
+    before: str
+    after: str
+
+
+def evidence(before: Answer, after: Answer) -> list[str]:
+    """What `changes` compares."""
+    found = []
+    if before.ids and after.ids:
+        found.append("token ids")
+    elif before.token_texts and after.token_texts:
+        found.append("token texts")
+    if before.logprobs and after.logprobs:
+        found.append("logprobs")
+    return [*found, "text"]
+
+
+def changes(before: Answer, after: Answer) -> list[Change]:
+    """Empty if the answers are the same. Logprobs often drift long before a token flips."""
+    kinds, found = evidence(before, after), []
+    token = None
+    if "token ids" in kinds:
+        token = _first_difference(before.ids, after.ids)
+    elif "token texts" in kinds:
+        token = _first_difference(before.token_texts, after.token_texts)
+    if "logprobs" in kinds:
+        # Past a changed token, the logprobs are of other things.
+        old, new = _as_float32(before.logprobs[:token]), _as_float32(after.logprobs[:token])
+        if (index := _first_difference(old, new)) is not None:
+            found.append(Change("logprob", index + 1, _item(old, index), _item(new, index)))
+    if token is not None:
+        found.append(Change("token", token + 1, _token(before, token), _token(after, token)))
+    elif (index := _first_difference(before.text, after.text)) is not None:
+        shown = slice(index, index + 20)
+        found.append(
+            Change("character", index + 1, repr(before.text[shown]), repr(after.text[shown]))
+        )
+    return found
+
+
+def _first_difference(before: Sequence[object], after: Sequence[object]) -> int | None:
+    pairs = enumerate(zip_longest(before, after))
+    return next((index for index, (old, new) in pairs if old != new), None)
+
+
+def _as_float32(logprobs: list[float]) -> list[str]:
+    """Nine digits tell any two float32 apart, however many digits a server or protocol wrote."""
+    return [f"{value:.9g}" for value in array("f", logprobs)]
+
+
+def _item(items: list[str], index: int) -> str:
+    return items[index] if index < len(items) else "nothing"
+
+
+def _token(answer: Answer, index: int) -> str:
+    text = [repr(text) for text in answer.token_texts[index : index + 1]]
+    number = [f"id {number}" for number in answer.ids[index : index + 1]]
+    return " ".join(text + number) or "the end"
