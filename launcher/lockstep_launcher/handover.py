@@ -56,15 +56,19 @@ def _limit(choices: Choices, setting: s.Setting[Any], context: int) -> Limit:
 
 
 def _remedy(choices: Choices, setting: s.Setting[Any], context: int) -> str:
-    """Names the setting that really holds this limit down."""
+    """Names the settings that really hold this limit down."""
     total = choices[s.MAX_TOTAL_TOKENS] or context
+    holders, ceiling = [setting], ""
     if setting is s.MAX_INPUT_TOKENS and choices[setting] == total - 1:
-        return _remedy(choices, s.MAX_TOTAL_TOKENS, context)
-    remedy = f"To raise it, start the server with a higher {setting.flag} (or {setting.env})"
-    if setting is s.MAX_TOTAL_TOKENS:
+        holders.append(s.MAX_TOTAL_TOKENS)
+    if s.MAX_TOTAL_TOKENS in holders:
         if total == context:
             return "Only a model with a longer context can raise it."
-        remedy += f", up to the model's context of {context}"
+        # A length that the user did not set follows the next one by itself.
+        holders = [length for length in holders if length not in choices.computed]
+        ceiling = f", up to the model's context of {context}"
         if total == choices[s.MAX_BATCH_TOTAL_TOKENS]:
-            remedy += f", and with the memory for a higher {s.MAX_BATCH_TOTAL_TOKENS.flag}"
-    return f"{remedy}."
+            holders.append(s.MAX_BATCH_TOTAL_TOKENS)
+            ceiling += ", and with the memory for it"
+    names = " and ".join(f"{holder.flag} (or {holder.env})" for holder in holders)
+    return f"To raise it, start the server with a higher {names}{ceiling}."

@@ -189,4 +189,6 @@ class _LoggedProgress(tqdm):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
-            log.info("Downloading %s: %s of %s.", self.desc, size(self.n), size(self.total or 0))
+            # The description is the file's name, or else the end of its URL.
+            name = self.desc.rpartition("/")[2]
+            log.info("Downloading %s: %s of %s.", name, size(self.n), size(self.total or 0))

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenizers import Tokenizer
-
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.settings import DRAFT_MODEL, MODEL_ID, REVISION
 from lockstep_launcher.sources import Choices
@@ -46,7 +44,12 @@ def find_models(choices: Choices) -> tuple[Model, Model | None]:
         return model, None
     try:
         draft = _find_draft(choices[DRAFT_MODEL], model)
-        _check_same_tokens(model, draft)
+        # The router compares the tokenizers themselves.
+        if draft.config.vocab_size != model.config.vocab_size:
+            raise ModelError(
+                f"Its vocab_size is {draft.config.vocab_size}, but the model's is "
+                f"{model.config.vocab_size}. The two need the same tokenizer."
+            )
     except (LaunchError, ModelError) as error:
         raise LaunchError(
             f"The draft model cannot be used: {choices.describe(DRAFT_MODEL)}. {error}"
@@ -102,31 +105,3 @@ def _open_snapshot(name: str, snapshot: "Snapshot", subfolder: str = "") -> Mode
 def _path(name: str) -> Path:
     # Links stay as they are, so that "beside" means what the user sees.
     return Path(os.path.abspath(os.path.expanduser(name)))
-
-
-def _check_same_tokens(model: Model, draft: Model) -> None:
-    if draft.config.vocab_size != model.config.vocab_size:
-        raise LaunchError(
-            f"Its vocab_size is {draft.config.vocab_size}, but the model's is "
-            f"{model.config.vocab_size}. The two need the same tokenizer."
-        )
-    paths = [each.folder / "tokenizer.json" for each in (model, draft)]
-    # A draft model deals only in ids, so it need not bring a tokenizer.
-    if not all(path.is_file() for path in paths):
-        return
-    ours, theirs = map(_vocabulary, paths)
-    if differences := ours.items() ^ theirs.items():
-        token, _ = min(differences, key=lambda pair: (pair[1], pair[0]))
-        raise LaunchError(
-            f"It has another tokenizer: the id of {token!r} is {theirs.get(token, 'missing')} in "
-            f"the draft model, and {ours.get(token, 'missing')} in the model."
-        )
-
-
-def _vocabulary(path: Path) -> dict[str, int]:
-    """Without the added tokens, which releases of one family rename freely."""
-    try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # The library raises nothing narrower.
-        raise LaunchError(f"Cannot read {path}: {error}.") from error
-    return dict(tokenizer.get_vocab(with_added_tokens=False))

@@ -38,6 +38,8 @@ class Choices:
     """The value of every setting, and its origin."""
 
     _chosen: dict[Setting[Any], tuple[Any, str]] = field(default_factory=dict)
+    # The settings whose defaults had to be worked out.
+    computed: list[Setting[Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def __getitem__(self, setting: Setting[T]) -> T:
@@ -59,6 +61,7 @@ class Choices:
         """Supplies a default that had to be worked out. Returns the value that is in force."""
         if setting not in self:
             self.set(setting, value, origin)
+            self.computed.append(setting)
         return cast(int, self[setting])
 
 

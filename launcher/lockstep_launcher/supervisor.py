@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
 # For the router to send its last errors and exit, when its time is up.
-LAST_WORDS_SECONDS = 5
+LAST_WORDS_SECONDS = 3
 INTERRUPTED = 128 + signal.SIGINT
 
 

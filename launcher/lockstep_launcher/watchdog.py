@@ -5,8 +5,8 @@ from lockstep_proto.control_pb2 import Heartbeat
 # A shard sends no heartbeat until Python has imported it, which a cold network disk makes slow.
 IMPORT_SECONDS = 600
 MAX_FAILED_RESTARTS = 3
-# Finding the one request in a full batch that crashes the shards takes far fewer.
-MAX_SHORT_EPOCHS = 20
+# The router needs up to 6 to single out a request that crashes the shards, and clients retry.
+MAX_SHORT_EPOCHS = 30
 SHORT_EPOCH_SECONDS = 30
 
 
