@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,9 +46,9 @@ class Snapshot:
     repo_id: str
     revision: str
     sha: str
-    # The size of each file, by its path in the repository.
-    sizes: dict[str, int]
-    # Why the cache stands in for the Hub, if it does. Then `sizes` lists the cached files.
+    # Paths in the repository.
+    files: frozenset[str]
+    # Why the cache stands in for the Hub, if it does. Then `files` are the cached ones.
     offline_because: str = ""
 
     @property
@@ -56,7 +56,7 @@ class Snapshot:
         return _repo_cache(self.repo_id) / "snapshots" / self.sha
 
     def has(self, name: str) -> bool:
-        return name in self.sizes
+        return name in self.files
 
     def fetch_config(self, folder: Path) -> None:
         self.download(self._require(folder, ["config.json"]))
@@ -67,19 +67,22 @@ class Snapshot:
             names += _OLDER_TOKENIZER_FILES
         self.download(filter(self.has, (self._name(folder, name) for name in names)))
 
-    def missing_weights(self, folder: Path) -> list[str]:
+    def weights(self, folder: Path) -> list[str]:
         indexed = self.has(self._name(folder, _INDEX))
         files = weight_files(folder) if indexed else [constants.SAFETENSORS_SINGLE_FILE]
-        return [name for name in self._require(folder, files) if not (self.folder / name).exists()]
+        return self._require(folder, files)
+
+    def bytes_to_download(self, name: str) -> int:
+        """Asks about the file itself: mirrors list no sizes, and another commit may share it."""
+        with self._explained(name):
+            file = hf_hub_download(self.repo_id, name, revision=self.sha, dry_run=True)
+        return (file.file_size or 0) if file.will_download else 0
 
     def download(self, names: Iterable[str]) -> None:
         progress = None if sys.stderr.isatty() else _LoggedProgress
         for name in names:
-            try:
+            with self._explained(name):
                 hf_hub_download(self.repo_id, name, revision=self.sha, tqdm_class=progress)
-            except Exception as error:  # Its transports have no exception in common.
-                reason = _explain(error, self.revision)
-                raise LaunchError(f"Cannot download {name} of {self.repo_id}: {reason}.") from error
 
     def remember_revision(self) -> None:
         """Points the cache's branch or tag at this commit, for starts without the Hub.
@@ -95,6 +98,14 @@ class Snapshot:
             draft = ref.with_name(f"{ref.name}.{os.getpid()}.tmp")
             draft.write_text(self.sha)
             draft.replace(ref)
+
+    @contextlib.contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The library's transports have no exception in common.
+            reason = _explain(error, self.revision)
+            raise LaunchError(f"Cannot download {name} of {self.repo_id}: {reason}.") from error
 
     def _name(self, folder: Path, file: str) -> str:
         return (folder / file).relative_to(self.folder).as_posix()
@@ -117,27 +128,25 @@ class Snapshot:
 def find_snapshot(repo_id: str, revision: str) -> Snapshot:
     """The Hub's commit for this revision, or the cached one if the Hub does not answer with one."""
     try:
-        info = HfApi().model_info(
-            repo_id, revision=revision, files_metadata=True, timeout=LOOKUP_TIMEOUT_SECONDS
-        )
+        info = HfApi().model_info(repo_id, revision=revision, timeout=LOOKUP_TIMEOUT_SECONDS)
     except Exception as error:  # The HTTP library's errors differ between the Hub's versions.
         return _cached_snapshot(repo_id, revision, _explain(error, revision))
     if not info.sha:
         return _cached_snapshot(repo_id, revision, f"{constants.ENDPOINT} named no commit")
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    return Snapshot(repo_id, revision, info.sha, sizes)
+    files = frozenset(file.rfilename for file in info.siblings or ())
+    return Snapshot(repo_id, revision, info.sha, files)
 
 
 def fetch_weights(models: Sequence[tuple[Snapshot, Path]]) -> None:
-    wanted = [(snapshot, snapshot.missing_weights(folder)) for snapshot, folder in models]
-    sizes = {each.folder / name: each.sizes[name] for each, names in wanted for name in names}
-    needed, free = sum(sizes.values()), shutil.disk_usage(models[0][0].folder).free
+    wanted = [(snapshot, snapshot.weights(folder)) for snapshot, folder in models]
+    needed = sum(snapshot.bytes_to_download(name) for snapshot, names in wanted for name in names)
+    free = shutil.disk_usage(constants.HF_HUB_CACHE).free
     if needed > free:
         raise LaunchError(
             f"The weights need {size(needed)} of disk, but {constants.HF_HUB_CACHE} has "
             f"{size(free)} free. Make room, or move the cache with HF_HOME."
         )
-    if sizes:
+    if needed:
         log.info("Downloading %s of weights to %s.", size(needed), constants.HF_HUB_CACHE)
     for snapshot, names in wanted:
         snapshot.download(names)
@@ -155,9 +164,9 @@ def _cached_snapshot(repo_id: str, revision: str, reason: str) -> Snapshot:
     level = logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING
     log.log(level, "Using the cached copy of %s, because %s.", repo_id, reason)
     folder = Path(config).parent
-    files = filter(Path.is_file, folder.rglob("*"))
-    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-    return Snapshot(repo_id, revision, folder.name, sizes, offline_because=reason)
+    paths = filter(Path.is_file, folder.rglob("*"))
+    files = frozenset(path.relative_to(folder).as_posix() for path in paths)
+    return Snapshot(repo_id, revision, folder.name, files, offline_because=reason)
 
 
 def _repo_cache(repo_id: str) -> Path:

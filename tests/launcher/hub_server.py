@@ -16,8 +16,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}
         self.downloads = []
-        # Sizes to list in place of the true ones.
-        self.listed_sizes = {}
+        # Sizes to claim in place of the true ones.
+        self.claimed_sizes = {}
         self.required_token = None
         self.before_download = lambda name: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -45,9 +45,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         sha, files = hub.commits[repo, revision]
         if not name:
-            sizes = {name: len(data) for name, data in files.items()} | hub.listed_sizes
-            siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
-            info = {"id": repo, "sha": sha, "siblings": siblings}
+            info = {"id": repo, "sha": sha, "siblings": [{"rfilename": name} for name in files]}
             return self.reply(200, json.dumps(info).encode(), {})
         if hub.required_token and self.headers["Authorization"] != f"Bearer {hub.required_token}":
             return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
@@ -55,7 +53,9 @@ class Handler(BaseHTTPRequestHandler):
             hub.downloads.append(name)
             hub.before_download(name)
         etag = hashlib.sha1(files[name]).hexdigest()
-        return self.reply(200, files[name], {"X-Repo-Commit": sha, "ETag": f'"{etag}"'})
+        size = hub.claimed_sizes.get(name, len(files[name]))
+        headers = {"X-Repo-Commit": sha, "ETag": f'"{etag}"', "X-Linked-Size": size}
+        return self.reply(200, files[name], headers)
 
     do_HEAD = do_GET
 

@@ -134,11 +134,11 @@ def test_refusals_come_before_the_weights(hub, files):
         fetch(REPO)
 
     hub.publish(REPO, files)
-    hub.listed_sizes["model-00002-of-00002.safetensors"] = 1 << 60
+    hub.claimed_sizes["model-00002-of-00002.safetensors"] = 1 << 60
     with pytest.raises(LaunchError, match=r"need 1073741824\.0 GiB of disk, but .* free"):
         fetch(REPO)
 
-    hub.listed_sizes.clear()
+    hub.claimed_sizes.clear()
     server = serve(hub, "--num-shard", 7)
     assert server.process.wait() == 1
     assert "Cannot split 6 attention heads over 7 shards" in server.log
