@@ -17,14 +17,13 @@ from huggingface_hub.utils.tqdm import tqdm
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.settings import REVISION
 from lockstep_launcher.units import size
-from lockstep_shard.checkpoint import weight_files
+from lockstep_shard.checkpoint import INDEX_FILE, weight_files
 
 log = logging.getLogger(__name__)
 
 LOOKUP_TIMEOUT_SECONDS = 10
 PROGRESS_LINE_SECONDS = 5
 
-_INDEX = constants.SAFETENSORS_INDEX_FILE
 _SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -33,7 +32,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
-    _INDEX,
+    INDEX_FILE,
 )
 # Needed only where there is no tokenizer.json.
 _OLDER_TOKENIZER_FILES = ("merges.txt", "tokenizer.model", "vocab.json")
@@ -68,9 +67,7 @@ class Snapshot:
         self.download(filter(self.has, (self._name(folder, name) for name in names)))
 
     def weights(self, folder: Path) -> list[str]:
-        indexed = self.has(self._name(folder, _INDEX))
-        files = weight_files(folder) if indexed else [constants.SAFETENSORS_SINGLE_FILE]
-        return self._require(folder, files)
+        return self._require(folder, weight_files(folder))
 
     def bytes_to_download(self, name: str) -> int:
         """Asks about the file itself: mirrors list no sizes, and another commit may share it."""
