@@ -40,6 +40,10 @@ class ModelConfig:
     rope_theta: float
     rope_scaling: Llama3Scaling | None
 
+    def columns(self, heads: range) -> range:
+        """The columns of a projection that these heads take."""
+        return range(heads.start * self.head_dim, heads.stop * self.head_dim)
+
 
 def read_json(path: Path) -> dict[str, Any]:
     """Reads an object from one of a model's JSON files, in any Unicode encoding."""

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+CXX ?= c++
+BIN := .venv/bin
+KERNELS := $(wildcard shard/lockstep_shard/backends/cpu/kernels/*)
+
+.PHONY: run test lint proto soak test-emulated bench install
+
+# Serves a small model on two shards. Further flags go in ARGS.
+run: install
+	exec $(BIN)/lockstep serve --model-id HuggingFaceTB/SmolLM2-135M-Instruct --num-shard 2 \
+		--hostname 127.0.0.1 $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_proto.py --check
+
+proto: install
+	$(BIN)/python scripts/generate_proto.py
+
+# The promise at full length, with a shard killed on the way.
+soak: install
+	$(BIN)/python -m tests.soak $(ARGS)
+
+# The kernels' bits on ARM and on older x86 processors, under QEMU.
+test-emulated: install
+	$(BIN)/pytest -m emulated $(ARGS)
+
+# Lockstep beside OpenVINO GenAI and llama.cpp. Installing llama.cpp compiles it.
+bench: install .venv-peers/installed
+	$(BIN)/python -m bench.compare $(ARGS)
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt $(KERNELS)
+	@$(PYTHON) scripts/check_tools.py $(CXX)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-peers/installed: bench/peers-requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --requirement $<
+	.venv-peers/bin/python -m pip uninstall --yes openvino-telemetry
+	touch $@

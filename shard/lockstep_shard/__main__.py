@@ -1,0 +1,59 @@
+"""A shard process. The launcher starts it with the rank as argument, for `ps` to show."""
+
+import gc
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+from lockstep_proto.channel import Channel
+from lockstep_proto.control_pb2 import FromShard, ShardReady, ShardStart
+from lockstep_shard.config import ModelError
+from lockstep_shard.errors import ShardError
+from lockstep_shard.heartbeat import Heart
+
+
+def serve(launcher: Channel, start: ShardStart) -> NoReturn:
+    # Threads inherit this, and memory is then first touched on the right NUMA node.
+    if start.cores and sys.platform == "linux":
+        os.sched_setaffinity(0, start.cores)
+    heart = Heart(launcher)
+
+    # Importing torch takes seconds, during which the heart must already beat.
+    from lockstep_shard.service import ShardService
+    from lockstep_shard.startup import load_shard, open_backend
+
+    heart.backend = backend = open_backend(start)
+    runner, info, weight_bytes = load_shard(backend, start.settings, start.rank)
+    service = ShardService(info, start.address)
+    # A full collection would walk all of torch's objects in the middle of a step.
+    gc.freeze()
+    launcher.send(FromShard(ready=ShardReady(kernels=backend.kernels, weight_bytes=weight_bytes)))
+    while True:
+        step = service.steps.get()
+        heart.busy = True
+        result = runner.run(step)
+        heart.busy = False
+        heart.steps += 1
+        if start.rank > 0:
+            del result.work[:]
+        service.results.put(result)
+
+
+def main() -> NoReturn:
+    launcher = Channel.to_launcher()
+    try:
+        serve(launcher, launcher.receive(ShardStart))
+    except EOFError:
+        pass
+    except (ModelError, ShardError) as error:
+        launcher.send(FromShard(failure=str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        launcher.send(FromShard(failure=f"{type(error).__name__}: {error}"))
+    # An orderly exit would wait for gRPC's threads, which wait for results.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""What a back end supplies.
+
+The contract of every op: an output element's bits depend on its own row's inputs alone. They do
+not depend on the number of rows, on the row's place among them, on which columns or heads the
+shard holds, or on the threads.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lockstep_proto.shard_pb2 import Sampling, ScoredToken
+
+# Runs recorded ops on the first so many rows of their buffers.
+Replay = Callable[[int], None]
+
+
+class Batch(NamedTuple):
+    """Where each row of a step stands, as int32. A sequence's rows are adjacent and in order."""
+
+    positions: Tensor
+    # For each row, where its sequence's page table starts in `pages`.
+    page_tables: Tensor
+    pages: Tensor
+
+
+class Draw(NamedTuple):
+    """The choice of the token that follows `tokens`."""
+
+    # From Backend.sampler.
+    sampler: object
+    tokens: NDArray[np.int32]
+    # A token to score, or -1 to sample one.
+    given: int = -1
+    top_logprobs: int = 0
+
+
+class Backend(Protocol):
+    # With the version of the arithmetic, this goes into the fingerprint.
+    name: str
+    # Which kernels run, for people to read. It does not change the bits.
+    kernels: str
+    # The 16-bit type of weights, linear inputs, K and V.
+    dtype: torch.dtype
+
+    def progress(self) -> int:
+        """Grows while ops run. Any thread may ask."""
+
+    def waiting_for_peers(self) -> bool: ...
+
+    def buffer(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Zeros. Ops take such a buffer, or a range of its columns."""
+
+    def matrix(self, columns: int, depth: int, gated: bool = False) -> Tensor:
+        """A linear layer's weight in the back end's layout. A gated one has twice the columns."""
+
+    def write_columns(self, matrix: Tensor, first: int, values: Tensor, half: int | None) -> None:
+        """Fills columns from values[columns, depth]. `half` is 0 for gate, 1 for up, else None."""
+
+    def kv_cache(self, layers: int, pages: int, heads: int, head_dim: int) -> Tensor:
+        """Indexed by [layer, page], and otherwise in the back end's layout."""
+
+    def record(self, ops: Callable[[], None]) -> Replay:
+        """The ops below may be called only from `ops`, which must not read a tensor's values."""
+
+    def clear(self, buffer: Tensor) -> None: ...
+
+    def select_rows(self, source: Tensor, indices: Tensor, out: Tensor) -> None: ...
+
+    def embed(self, tokens: Tensor, table: Tensor, ids: range, out: Tensor) -> None:
+        """Looks up the tokens that are among `ids`, and writes zeros for the others."""
+
+    def add_norm(
+        self, residual: Tensor, delta: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        """Adds `delta` to the float32 `residual`, and writes the sum's RMS norm."""
+
+    def linear(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+        """`out` is float32 or 16-bit."""
+
+    def gated_linear(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+        """silu(gate) * up."""
+
+    def rope(self, heads: Tensor, table: Tensor, positions: Tensor) -> None:
+        """Rotates float32 heads in place. A row of `table` holds cosines, then sines."""
+
+    def store_kv(
+        self, keys: Tensor, values: Tensor, cache: Tensor, head_dim: int, batch: Batch
+    ) -> None: ...
+
+    def attention(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        head_dim: int,
+        batch: Batch,
+        group: int,
+        first_head: int,
+        out: Tensor,
+    ) -> None:
+        """`group` query heads share a KV head. `first_head` counts from the whole model's first."""
+
+    def all_gather(self, buffer: Tensor, columns: Sequence[range]) -> None:
+        """Each rank has written its range of columns, and gets the others."""
+
+    def all_merge(self, buffer: Tensor) -> None:
+        """Each row is zeros on all ranks but one, and every rank gets that one."""
+
+    def sampler(self, sampling: Sampling, prompt_length: int) -> object: ...
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[ScoredToken]:
+        """One draw for each of the first rows. Runs at once: it is not recorded."""

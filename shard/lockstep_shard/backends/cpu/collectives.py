@@ -1,0 +1,122 @@
+"""The CPU back end's two transports. Both only copy bytes, so they give the same bits."""
+
+import datetime
+import mmap
+import os
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lockstep_shard.backends.cpu._kernels import Program, SharedMemoryGroup
+from lockstep_shard.errors import ShardError
+
+SHARED_MEMORY_BYTES = 4 << 20
+# Ranks may load at very different speeds. It is the launcher that notices a dead or frozen one.
+PEER_TIMEOUT = datetime.timedelta(hours=1)
+
+
+class Collectives(Protocol):
+    def all_gather(self, program: Program, buffer: Tensor, edges: Sequence[int]) -> None:
+        """Appends the op. Rank r has bytes edges[r] to edges[r + 1] of each row."""
+
+    def all_merge(self, program: Program, buffer: Tensor) -> None: ...
+
+    def waiting(self) -> bool: ...
+
+
+def join(transport: str, folder: Path, rank: int, size: int, spin: bool) -> Collectives | None:
+    """Blocks until all ranks have come. They meet in a file, so that no port can clash."""
+    if size == 1:
+        return None
+    store = dist.FileStore(str(folder / "store"), size)
+    store.set_timeout(PEER_TIMEOUT)
+    if transport == "gloo":
+        return Gloo(store, rank, size)
+    return SharedMemory(store, folder, rank, size, spin)
+
+
+class SharedMemory:
+    def __init__(self, store: dist.Store, folder: Path, rank: int, size: int, spin: bool) -> None:
+        if rank == 0:
+            store.set("memory", _create_memory(folder))
+        with open(store.get("memory"), "r+b") as file:
+            memory = mmap.mmap(file.fileno(), SHARED_MEMORY_BYTES)
+        store.set(f"pid {rank}", str(os.getpid()))
+        pids = [int(store.get(f"pid {peer}")) for peer in range(size)]
+        self._store = store
+        self._group = SharedMemoryGroup(
+            torch.frombuffer(memory, dtype=torch.uint8), rank, pids, spin
+        )
+
+    def all_gather(self, program: Program, buffer: Tensor, edges: Sequence[int]) -> None:
+        program.all_gather(self._group, buffer, edges)
+
+    def all_merge(self, program: Program, buffer: Tensor) -> None:
+        program.all_merge(self._group, buffer)
+
+    def waiting(self) -> bool:
+        return self._group.waiting()
+
+
+def _create_memory(folder: Path) -> str:
+    """Returns a path that the other ranks can open. The space is taken now, never at a SIGBUS."""
+    try:
+        if sys.platform == "linux":
+            # Unlike a file in /dev/shm, this has no size limit of its own and cannot be left over.
+            path = Path(f"/proc/{os.getpid()}/fd/{os.memfd_create('lockstep-all-gather')}")
+        else:
+            path = folder / "all-gather"
+        path.write_bytes(bytes(SHARED_MEMORY_BYTES))
+    except OSError as error:
+        raise ShardError(
+            f"Cannot allocate {SHARED_MEMORY_BYTES >> 20} MiB of shared memory: {error}. "
+            "--transport gloo needs none."
+        ) from error
+    return str(path)
+
+
+class Gloo:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        # Otherwise gloo listens on the address of the host's name.
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=size, timeout=PEER_TIMEOUT
+        )
+        self._rank, self._size = rank, size
+        self._waiting = False
+
+    def all_gather(self, program: Program, buffer: Tensor, edges: Sequence[int]) -> None:
+        slices = [buffer.view(torch.uint8)[:, start:stop] for start, stop in pairwise(edges)]
+        widest = max(part.shape[1] for part in slices)
+
+        def run(rows: int) -> None:
+            mine = slices[self._rank][:rows]
+            padded = torch.nn.functional.pad(mine, (0, widest - mine.shape[1]))
+            for part, received in zip(slices, self._exchange(padded), strict=True):
+                part[:rows] = received[:, : part.shape[1]]
+
+        program.call(run)
+
+    def all_merge(self, program: Program, buffer: Tensor) -> None:
+        def run(rows: int) -> None:
+            mine = buffer.view(torch.uint8)[:rows]
+            for received in self._exchange(mine):
+                mine |= received
+
+        program.call(run)
+
+    def _exchange(self, mine: Tensor) -> list[Tensor]:
+        received = [torch.empty(mine.shape, dtype=mine.dtype) for _ in range(self._size)]
+        self._waiting = True
+        dist.all_gather(received, mine.contiguous())
+        self._waiting = False
+        return received
+
+    def waiting(self) -> bool:
+        return self._waiting

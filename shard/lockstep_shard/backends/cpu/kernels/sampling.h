@@ -1,0 +1,187 @@
+// Sampling without state: the token is the argmax of the processed logit plus Gumbel noise that is
+// hashed from seed, choice, position and token id. Ties go to the lowest id.
+#pragma once
+
+#include <algorithm>
+
+#include "functions.h"
+#include "thread_pool.h"
+
+namespace lockstep {
+namespace {
+
+struct Candidate {
+  float logit;
+  int32_t id;
+  // A total order, so that no selection depends on how it was searched for.
+  bool operator<(const Candidate& other) const {
+    return logit != other.logit ? logit > other.logit : id < other.id;
+  }
+};
+
+INLINE Ints ids_from(int first) {
+  Ints ids;
+  UNROLL for (int i = 0; i < kLanes; ++i) ids[i] = i;
+  return ids + first;
+}
+
+int argmax(const float* row, int size) {
+  const float highest = maximum(row, size);
+  int id = 0;
+  while (row[id] != highest) ++id;
+  return id;
+}
+
+bool all_finite(const float* logits, int size) {
+  LaneSums zeros;
+  zeros.add(size, [&](int i) { return load(logits + i) * 0.0f; });
+  return zeros.total() == 0.0f;
+}
+
+void find_top(const float* logits, int vocab, TokenValue* top, int count) {
+  for (int i = 0; i < count; ++i) top[i] = {0, -kInfinity};
+  for (int id = 0; count > 0 && id < vocab; ++id) {
+    if (logits[id] <= top[count - 1].value) continue;
+    int i = count - 1;
+    for (; i > 0 && top[i - 1].value < logits[id]; --i) top[i] = top[i - 1];
+    top[i] = {id, logits[id]};
+  }
+}
+
+// `counts` is scratch for one number a token id.
+void apply_penalties(const Draw& draw, float* logits, int vocab, int32_t* counts) {
+  const Sampling& s = draw.sampling;
+  if (s.repetition_penalty == 1 && s.frequency_penalty == 0 && s.presence_penalty == 0) return;
+  std::memset(counts, 0, vocab * sizeof *counts);
+  for (int i = s.prompt_length; i < draw.num_tokens; ++i) ++counts[draw.tokens[i]];
+  for (int i = 0; i < draw.num_tokens; ++i) {
+    const int id = draw.tokens[i], count = counts[id];
+    if (count < 0) continue;
+    counts[id] = -1;
+    float logit = logits[id];
+    if (logit != 0) logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
+    if (count > 0) logit = logit - s.frequency_penalty * float(count) - s.presence_penalty;
+    // An extreme penalty must not make an infinity, which the next steps would turn into NaN.
+    logits[id] = clamp(splat(logit), 1e37f)[0];
+  }
+}
+
+// The last of the best candidates that together have `needed` mass. The masses are integers, so
+// the order in which they are summed cannot matter.
+template <class Mass>
+Candidate last_of_nucleus(Candidate* begin, Candidate* end, uint64_t needed, Mass mass) {
+  while (end - begin > 1) {
+    Candidate* middle = begin + (end - begin) / 2;
+    std::nth_element(begin, middle, end);
+    if (const uint64_t better = mass(begin, middle); better >= needed) {
+      end = middle;
+    } else {
+      needed -= better;
+      begin = middle;
+    }
+  }
+  return *begin;
+}
+
+// The worst token that top-k and then top-p keep. `odds` is scratch for one number a token id.
+Candidate last_kept(const Sampling& s, const float* logits, int vocab, float highest, float* odds,
+                    Candidate* begin) {
+  if (s.top_k == 0 && s.top_p >= 1) return {-kInfinity, -1};
+  // Against the best token's 2^32. What rounds down to 0 is left out.
+  for (int i = 0; i < vocab; i += kLanes) {
+    store(odds + i, exp2((load(logits + i) - highest) / s.temperature * kLog2E) * 0x1p32f);
+  }
+  Candidate* end = begin;
+  for (int id = 0; id < vocab; ++id) {
+    *end = {logits[id], id};
+    end += odds[id] >= 1;
+  }
+  if (s.top_k > 0 && s.top_k < end - begin) {
+    std::nth_element(begin, begin + s.top_k, end);
+    end = begin + s.top_k;
+  }
+  if (s.top_p >= 1) return *std::max_element(begin, end);
+  auto mass = [&](const Candidate* from, const Candidate* to) {
+    uint64_t sum = 0;
+    for (; from != to; ++from) sum += int64_t(odds[from->id]);
+    return sum;
+  };
+  const double needed = __builtin_ceil(double(mass(begin, end)) * s.top_p);
+  return last_of_nucleus(begin, end, uint64_t(needed), mass);
+}
+
+// The finalizers of SplitMix64 and MurmurHash3.
+INLINE uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
+}
+INLINE Words mix(Words x) {
+  x = (x ^ x >> 16) * 0x85EBCA6B;
+  x = (x ^ x >> 13) * 0xC2B2AE35;
+  return x ^ x >> 16;
+}
+
+// -log(-log(1 - v)) for a uniform v. Winners have a small v, where floats are finely spaced.
+INLINE Floats gumbel(uint64_t key, Ints ids) {
+  const Words hash = mix(mix((Words)ids + uint32_t(key)) ^ uint32_t(key >> 32));
+  const Floats uniform = (__builtin_convertvector((Ints)(hash >> 1), Floats) + 0.5f) * 0x1p-31f;
+  const Floats v = at_most(uniform, splat(1.0f - 0x1p-24f));
+  const Floats series = v * (1.0f + v * (0.5f + v * (1.0f / 3 + v * 0.25f)));
+  return -log(v < 0x1p-6f ? series : -log(1.0f - v));
+}
+
+int choose(const Draw& draw, const float* raw, int vocab) {
+  const Sampling& s = draw.sampling;
+  const int size = padded(vocab);
+  auto* logits = static_cast<float*>(thread_scratch(size * (2 * sizeof(float) + sizeof(Candidate))));
+  float* scratch = logits + size;
+  std::memcpy(logits, raw, size * sizeof(float));
+  apply_penalties(draw, logits, vocab, reinterpret_cast<int32_t*>(scratch));
+  for (int i = 0; i < draw.num_bias; ++i) {
+    float& logit = logits[draw.bias[i].id];
+    logit = clamp(splat(logit + draw.bias[i].value), 1e37f)[0];
+  }
+  if (s.temperature == 0) return argmax(logits, size);
+
+  const float highest = maximum(logits, size);
+  const Candidate last =
+      last_kept(s, logits, vocab, highest, scratch, reinterpret_cast<Candidate*>(scratch + size));
+  const float least = s.min_p > 0 ? log(splat(s.min_p))[0] : -kInfinity;
+  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
+  const uint64_t key = mix(mix(s.seed + kOdd) + (uint64_t(s.choice_index) << 32 | draw.num_tokens));
+  for (int i = 0; i < size; i += kLanes) {
+    const Ints ids = ids_from(i);
+    const Floats logit = load(logits + i), scaled = (logit - highest) / s.temperature;
+    const Ints ranked = (logit > last.logit) | ((logit == last.logit) & (ids <= last.id));
+    store(logits + i, ranked & (scaled >= least) ? scaled + gumbel(key, ids) : splat(-kInfinity));
+  }
+  return argmax(logits, size);
+}
+
+void sample_row(float* logits, int vocab, Draw& draw) {
+  const int size = padded(vocab);
+  for (int i = vocab; i < size; ++i) logits[i] = 0;
+  if (!all_finite(logits, size)) {
+    draw.chosen = {max(draw.chosen.id, 0), __builtin_nanf("")};
+    draw.num_top = 0;
+    return;
+  }
+  for (int i = vocab; i < size; ++i) logits[i] = -kInfinity;
+  if (draw.chosen.id < 0) draw.chosen.id = choose(draw, logits, vocab);
+
+  const float highest = maximum(logits, size);
+  LaneSums odds;
+  odds.add(size, [&](int i) { return exp2((load(logits + i) - highest) * kLog2E); });
+  const float log_total = log(splat(odds.total()))[0];
+  draw.chosen.value = logits[draw.chosen.id] - highest - log_total;
+  find_top(logits, vocab, draw.top, draw.num_top);
+  for (int i = 0; i < draw.num_top; ++i) draw.top[i].value = draw.top[i].value - highest - log_total;
+}
+
+void sample(ThreadPool& pool, Rows<float> logits, Draw* draws, int rows) {
+  pool.parallel_for(rows, [&](int row) { sample_row(logits[row], logits.width, draws[row]); });
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,40 @@
+// Collectives between the shards of one host, through a small buffer that they all map.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+#include "counter.h"
+#include "ops.h"
+
+namespace lockstep {
+
+class SharedMemoryGroup {
+ public:
+  // `memory` starts as zeros. `pids` is by rank.
+  SharedMemoryGroup(char* memory, size_t bytes, int rank, std::vector<int> pids, bool spin);
+
+  // Rank r has bytes edges[r] to edges[r + 1] of each row, and gets the others.
+  void all_gather(Rows<char> buffer, int rows, const std::vector<int>& edges);
+  // Each row is zeros on all ranks but one. Every rank gets that one.
+  void all_merge(Rows<char> buffer, int rows);
+  bool waiting() const { return waiting_; }
+
+ private:
+  template <class Write, class Read>
+  void exchange(int rows, int width, Write write, Read read);
+  char* slot(int rank) const;
+  void wait_for(int rank);
+
+  const int rank_;
+  const std::vector<int> pids_;
+  const bool spin_;
+  Counter* const published_;  // by rank: how many pieces it has written
+  char* const slots_;
+  const int slot_bytes_;
+  uint32_t piece_ = 0;
+  std::atomic<bool> waiting_{false};
+};
+
+}  // namespace lockstep

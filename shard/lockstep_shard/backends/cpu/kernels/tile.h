@@ -1,0 +1,141 @@
+// The one routine that multiplies: a few rows times 32 columns. Linear layers and both of
+// attention's products use it.
+//
+// Each output is one float32 accumulation over k in the order 1, 0, 3, 2, ..., which is the order
+// of the bfloat16 dot instruction. Rows and columns are spread over registers and lanes; k never
+// is. So an output's bits cannot depend on the tile that it falls in.
+#pragma once
+
+#include <type_traits>
+
+#include "functions.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kPairs = kBlock / 2;
+
+// bfloat16 keeps k and k + 1 in one 32-bit lane, which a mask and a shift take apart.
+template <Format F>
+INLINE int block_index(int k, int column) {
+  return F == Format::bfloat16 ? (k / 2 * kBlock + column) * 2 + k % 2 : k * kBlock + column;
+}
+
+template <Format F>
+constexpr bool kUsesPairDot = kHasPairDot && F == Format::bfloat16;
+
+// The left-hand side holds 16-bit values, widened beforehand unless the processor takes them as is.
+template <Format F>
+using Operand = std::conditional_t<kUsesPairDot<F>, Half, float>;
+
+template <Format F>
+INLINE void store_operands(Operand<F>* to, Halves values) {
+  if constexpr (kUsesPairDot<F>) {
+    store(to, values);
+  } else {
+    store(to, widen<F>(values));
+  }
+}
+
+// Splits rows into tiles of nearly equal height.
+struct Tiling {
+  int rows, count = divide_up(rows, kTileRows);
+  int start(int tile) const { return int(int64_t(tile) * rows / count); }
+  int height(int tile) const { return start(tile + 1) - start(tile); }
+};
+
+// A tile's operands are in the order [k / 32][row][k % 32].
+INLINE int operand_index(int height, int row, int k) {
+  return (k / kBlock * height + row) * kBlock + k % kBlock;
+}
+
+// A block of the right-hand side, and memory to prefetch while it is read: `ahead_step` bytes,
+// up to two cache lines, for each pair of k.
+struct Source {
+  const Half* block;
+  const void* ahead;
+  int ahead_step;
+};
+
+template <Format F, int Height, int Vectors>
+INLINE void accumulate_pair(Floats (&sums)[Height][Vectors], const Operand<F>* x, const Half* w) {
+  if constexpr (kUsesPairDot<F>) {
+    UNROLL for (int row = 0; row < Height; ++row) {
+      const Words pair = Words{} + load<uint32_t>(x + row * kBlock);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[row][v] = pair_dot(pair, load<Words>(w + 2 * v * kLanes), sums[row][v]);
+      }
+    }
+  } else {
+    UNROLL for (int k = 1; k >= 0; --k) {
+      Floats weights[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        if constexpr (F == Format::bfloat16) {
+          const Words pairs = load<Words>(w + 2 * v * kLanes);
+          weights[v] = (Floats)(k ? pairs & 0xFFFF0000 : pairs << 16);
+        } else {
+          weights[v] = widen<F>(load<Halves>(w + k * kBlock + v * kLanes));
+        }
+      }
+      UNROLL for (int row = 0; row < Height; ++row) {
+        const Floats value = splat(x[row * kBlock + k]);
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          sums[row][v] = fma(value, weights[v], sums[row][v]);
+        }
+      }
+    }
+  }
+}
+
+// As many of the 32 columns as the registers hold at once, in vectors.
+constexpr int vectors_for(int height) {
+  int vectors = kBlock / kLanes;
+  while (vectors * height > kAccumulators) vectors /= 2;
+  return vectors;
+}
+
+template <Format F, int Height, class SourceOf>
+[[gnu::noinline]] void multiply_rows(const Operand<F>* x, int pairs, SourceOf source_of,
+                                     float* out, int out_stride, bool resume) {
+  constexpr int kVectors = vectors_for(Height);
+  for (int column = 0; column < kBlock; column += kVectors * kLanes) {
+    Floats sums[Height][kVectors];
+    UNROLL for (int row = 0; row < Height; ++row) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[row][v] = resume ? load(out + row * out_stride + column + v * kLanes) : Floats{};
+      }
+    }
+    for (int chunk = 0; chunk * kPairs < pairs; ++chunk) {
+      const Source source = source_of(chunk);
+      const Half* w = source.block + block_index<F>(0, column);
+      const char* ahead = static_cast<const char*>(source.ahead);
+      const Operand<F>* pair = x + chunk * Height * kBlock;
+      const Operand<F>* end = pair + 2 * min(kPairs, pairs - chunk * kPairs);
+      for (; pair != end; pair += 2, w += 2 * kBlock, ahead += source.ahead_step) {
+        __builtin_prefetch(ahead, 0, 2);
+        __builtin_prefetch(ahead + 64, 0, 2);
+        accumulate_pair<F>(sums, pair, w);
+      }
+    }
+    UNROLL for (int row = 0; row < Height; ++row) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        store(out + row * out_stride + column + v * kLanes, sums[row][v]);
+      }
+    }
+  }
+}
+
+// out[height][32] = x times the blocks source_of(0), source_of(1), ..., over `pairs` pairs of k.
+// With `resume`, the accumulations go on from the values in `out`.
+template <Format F, int Height = kTileRows, class SourceOf>
+INLINE void multiply_tile(int height, const Operand<F>* x, int pairs, SourceOf source_of,
+                          float* out, int out_stride, bool resume) {
+  if (height == Height) {
+    multiply_rows<F, Height>(x, pairs, source_of, out, out_stride, resume);
+  } else if constexpr (Height > 1) {
+    multiply_tile<F, Height - 1>(height, x, pairs, source_of, out, out_stride, resume);
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,174 @@
+"""The start-up self-test: each op at the model's own shapes, against plain torch and one row
+against many, and the collectives on a known pattern. A shard that fails it does not serve."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep_proto.shard_pb2 import Sampling
+from lockstep_shard.backends.base import Backend, Batch, Draw
+from lockstep_shard.config import ModelConfig
+from lockstep_shard.errors import ShardError
+from lockstep_shard.footprint import PAGE_SIZE
+from lockstep_shard.rope import rope_table
+from lockstep_shard.split import Slice
+
+# More than one tile of rows on any back end, and more than one page.
+ROWS = 37
+# A test matrix repeats this many random columns, so that the reference is cheap at any size.
+PERIOD = 61
+
+
+def self_test(backend: Backend, config: ModelConfig, slices: list[Slice], rank: int) -> None:
+    test, share = _SelfTest(backend), slices[rank]
+    hidden, attention = config.hidden_size, config.num_heads * config.head_dim
+    qkv = (len(share.heads) + 2 * len(share.kv_heads)) * config.head_dim
+    test.linear(qkv, hidden, torch.float32)
+    test.linear(len(share.hidden), attention, backend.dtype)
+    test.linear(len(share.hidden), config.intermediate_size, backend.dtype)
+    test.gated_linear(len(share.intermediate), hidden)
+    test.embedding_and_head(share.vocab, hidden)
+    test.add_norm(hidden, config.norm_eps)
+    test.rope(config, len(share.heads))
+    test.attention(config, share)
+    test.sampling(config.vocab_size)
+    test.collectives([each.intermediate for each in slices], rank)
+
+
+class _SelfTest:
+    def __init__(self, backend: Backend) -> None:
+        self._ops = backend
+        self._generator = torch.Generator().manual_seed(0)
+
+    def linear(self, columns: int, depth: int, dtype: torch.dtype) -> Tensor:
+        ops, x = self._ops, self._random(ROWS, depth)
+        matrix, out = ops.matrix(columns, depth), ops.buffer(ROWS, columns, dtype)
+        expected = self._fill(matrix, columns, x, None)
+        self._check("linear", lambda: ops.linear(x, matrix, out), [x], out, expected)
+        return matrix
+
+    def gated_linear(self, columns: int, depth: int) -> None:
+        ops, x = self._ops, self._random(ROWS, depth)
+        matrix, out = ops.matrix(columns, depth, gated=True), ops.buffer(ROWS, columns, ops.dtype)
+        gate, up = (self._fill(matrix, columns, x, half) for half in (0, 1))
+        expected = torch.nn.functional.silu(gate) * up
+        self._check("gated linear", lambda: ops.gated_linear(x, matrix, out), [x], out, expected)
+
+    def embedding_and_head(self, ids: range, hidden: int) -> None:
+        ops, table = self._ops, self.linear(len(ids), hidden, torch.float32)
+        last_ids = ids[-ROWS:]
+        values, out = self._random(len(last_ids), hidden), self._random(ROWS, hidden)
+        ops.write_columns(table, len(ids) - len(last_ids), values, None)
+        # Any further rows ask for another rank's token.
+        tokens = torch.tensor([*last_ids, *[ids.stop] * ROWS][:ROWS], dtype=torch.int32)
+        expected = torch.nn.functional.pad(values.float(), (0, 0, 0, ROWS - len(last_ids)))
+        self._check(
+            "embedding", lambda: ops.embed(tokens, table, ids, out), [tokens], out, expected
+        )
+
+    def add_norm(self, width: int, eps: float) -> None:
+        ops, delta, out = self._ops, self._random(ROWS, width), self._random(ROWS, width)
+        residual, weight = (self._random(rows, width, torch.float32) for rows in (ROWS, 1))
+        expected = torch.nn.functional.rms_norm(residual + delta, [width], weight[0], eps)
+        self._check(
+            "norm",
+            lambda: ops.add_norm(residual, delta, weight, eps, out),
+            [residual, delta],
+            out,
+            expected,
+        )
+
+    def rope(self, config: ModelConfig, heads: int) -> None:
+        x = self._random(ROWS, heads * config.head_dim, torch.float32)
+        table = torch.from_numpy(rope_table(config, ROWS))
+        positions = torch.arange(ROWS, dtype=torch.int32)
+        cos, sin = table[:, None].chunk(2, dim=2)
+        low, high = x.unflatten(1, (heads, -1)).chunk(2, dim=2)
+        expected = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).flatten(1)
+        self._check(
+            "rope", lambda: self._ops.rope(x, table, positions), [x, positions], x, expected
+        )
+
+    def attention(self, config: ModelConfig, share: Slice) -> None:
+        ops, dim, group = self._ops, config.head_dim, config.num_heads // config.num_kv_heads
+        queries, keys, values = (
+            self._random(ROWS, len(heads) * dim, torch.float32)
+            for heads in (share.heads, share.kv_heads, share.kv_heads)
+        )
+        out = ops.buffer(ROWS, len(share.heads) * dim, ops.dtype)
+        pages = torch.arange(ROWS // PAGE_SIZE, -1, -1, dtype=torch.int32)
+        cache = ops.kv_cache(1, len(pages), len(share.kv_heads), dim)[0].fill_(torch.nan)
+        positions = torch.arange(ROWS, dtype=torch.int32)
+        batch = Batch(positions, torch.zeros_like(positions), pages)
+
+        def attend() -> None:
+            ops.store_kv(keys, values, cache, dim, batch)
+            ops.attention(queries, cache, dim, batch, group, share.heads.start, out)
+
+        read = [head // group - share.kv_heads.start for head in share.heads]
+        q, k, v = (x.unflatten(1, (-1, dim)).transpose(0, 1) for x in (queries, keys, values))
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            q, k[read], v[read], is_causal=True
+        )
+        inputs = [queries, keys, values, positions]
+        self._check("attention", attend, inputs, out, mixed.transpose(0, 1).flatten(1))
+
+    def sampling(self, vocab_size: int) -> None:
+        ops, logits = self._ops, self._random(2, vocab_size, torch.float32)
+        expected = logits.log_softmax(1)
+        tokens = np.zeros(1, np.int32)
+        greedy, sampled = (
+            Draw(ops.sampler(Sampling(temperature=t, top_p=1, repetition_penalty=1), 1), tokens)
+            for t in (0, 1)
+        )
+        scored = ops.sample(logits, [greedy, sampled])
+        right = all(abs(s.logprob - expected[i, s.id]) < 1e-3 for i, s in enumerate(scored))
+        if not right or scored[0].id != expected[0].argmax():
+            raise self._failure("sampling", "disagrees with torch")
+        if ops.sample(logits[1:], [sampled]) != scored[1:]:
+            raise self._failure("sampling", "gives a row other bits alone than in a batch")
+
+    def collectives(self, columns: list[range], rank: int) -> None:
+        ops, mine, width = self._ops, columns[rank], columns[-1].stop
+        pattern = torch.arange(ROWS * width, dtype=torch.float32).view(ROWS, width)
+        gathered, merged = (ops.buffer(ROWS, width, torch.float32) for _ in range(2))
+        gathered[:, mine.start : mine.stop] = pattern[:, mine.start : mine.stop]
+        merged[rank :: len(columns)] = pattern[rank :: len(columns)]
+        ops.record(lambda: ops.all_gather(gathered, columns))(ROWS)
+        ops.record(lambda: ops.all_merge(merged))(ROWS)
+        if not torch.equal(gathered, pattern) or not torch.equal(merged, pattern):
+            raise self._failure("all-gather", "did not deliver a known pattern")
+
+    def _random(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Values that 16 bits hold exactly, so that the reference has the same inputs."""
+        values = torch.randn(rows, width, generator=self._generator).to(self._ops.dtype)
+        return self._ops.buffer(rows, width, dtype or self._ops.dtype).copy_(values)
+
+    def _fill(self, matrix: Tensor, columns: int, x: Tensor, half: int | None) -> Tensor:
+        """Gives the matrix random columns, and returns x times those."""
+        values = self._random(PERIOD, x.shape[1]) / x.shape[1] ** 0.5
+        repeated = values.repeat(8, 1)
+        for first in range(0, columns, len(repeated)):
+            self._ops.write_columns(matrix, first, repeated[: columns - first], half)
+        return (x.float() @ values.float().T)[:, torch.arange(columns) % PERIOD]
+
+    def _check(
+        self, name: str, op: Callable[[], None], inputs: list[Tensor], out: Tensor, expected: Tensor
+    ) -> None:
+        replay, last_inputs = self._ops.record(op), [x[-1].clone() for x in inputs]
+        replay(ROWS)
+        if not torch.allclose(out.float(), expected, rtol=0.02, atol=0.02):
+            raise self._failure(name, "disagrees with torch")
+        among_many = out[-1].clone()
+        for x, last in zip(inputs, last_inputs, strict=True):
+            x[0] = last
+        replay(1)
+        if not torch.equal(out[0], among_many):
+            raise self._failure(name, "gives a row other bits alone than in a batch")
+
+    def _failure(self, name: str, problem: str) -> ShardError:
+        return ShardError(
+            f"The self-test failed: {name} on the {self._ops.kernels} kernels {problem}."
+        )

@@ -1,0 +1,50 @@
+"""The shard's gRPC service. gRPC's threads receive and send, so that the step loop only computes."""
+
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from lockstep_proto.shard_pb2 import DescribeRequest, ShardInfo, Step, StepResult
+from lockstep_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    # Only the router calls, and Capacity bounds what it sends.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+
+
+class ShardService(ShardServicer):
+    """The router keeps at most two steps in flight, which bounds both queues."""
+
+    def __init__(self, info: ShardInfo, address: str) -> None:
+        self.steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self.results: queue.SimpleQueue[StepResult] = queue.SimpleQueue()
+        self._info = info
+        self._stream = threading.Lock()
+        self._server = grpc.server(ThreadPoolExecutor(2), options=_OPTIONS)
+        add_ShardServicer_to_server(self, self._server)
+        self._server.add_insecure_port(address)
+        self._server.start()
+
+    def Describe(self, request: DescribeRequest, context: grpc.ServicerContext) -> ShardInfo:
+        return self._info
+
+    def Run(self, steps: Iterator[Step], context: grpc.ServicerContext) -> Iterator[StepResult]:
+        if not self._stream.acquire(blocking=False):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "A shard serves only one stream.")
+        threading.Thread(target=self._receive, args=[steps], daemon=True).start()
+        while True:
+            yield self.results.get()
+
+    def _receive(self, steps: Iterator[Step]) -> None:
+        try:
+            for step in steps:
+                self.steps.put(step)
+        except grpc.RpcError:
+            return  # The router has dropped this group, so the launcher is about to end it.
