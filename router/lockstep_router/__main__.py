@@ -1,9 +1,9 @@
 """The router process. The launcher starts it, with the control channel as standard input."""
 
+import gc
 import logging
 import os
 import queue
-import socket
 import sys
 import threading
 from typing import NoReturn
@@ -17,9 +17,6 @@ def main() -> NoReturn:
     inbox: queue.SimpleQueue[ToRouter] = queue.SimpleQueue()
     threading.Thread(target=_read_channel, args=(channel, inbox), daemon=True).start()
     start = inbox.get().start
-    listener = socket.socket(fileno=start.http_socket_fd)
-    # From here on a probe waits for its answer, and is not refused.
-    listener.listen()
     _configure_process(start.settings.log_level)
 
     # Imported late: this takes seconds, in which the launcher might go.
@@ -27,7 +24,7 @@ def main() -> NoReturn:
 
     from lockstep_router.server import serve
 
-    failure = uvloop.run(serve(start.settings, listener, inbox, channel.send))
+    failure = uvloop.run(serve(start, inbox, channel.send))
     if failure:
         channel.send(FromRouter(failure=failure))
     # An ordinary exit would wait for threads, one of which may be deep in a long prompt.
@@ -48,6 +45,8 @@ def _configure_process(log_level: str) -> None:
     # transformers imports torch wherever it finds it, which takes seconds and is of no use here.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    # Until start-up is over, which collections would make a quarter longer.
+    gc.disable()
     # The other cores are the shards'.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"

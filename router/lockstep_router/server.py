@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import queue
 import signal
 import socket
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import prometheus_client
 
-from lockstep_proto.control_pb2 import Drain, FromRouter, ToRouter
+from lockstep_proto.control_pb2 import Drain, FromRouter, RouterStart, ToRouter
 from lockstep_proto.settings_pb2 import Settings
 from lockstep_router.api.grpc import PortError, start_grpc
 from lockstep_router.api.http import HttpApp
@@ -27,19 +28,23 @@ logger = logging.getLogger(__name__)
 
 
 async def serve(
-    settings: Settings,
-    listener: socket.socket,
+    start: RouterStart,
     inbox: "queue.SimpleQueue[ToRouter]",
     tell_launcher: Callable[[FromRouter], None],
 ) -> str:
     """Serves until it is told to stop, or must. Returns the cause of a failure, if there is one."""
     try:
-        service = _build_service(settings, tell_launcher)
+        service = _build_service(start.settings, tell_launcher)
+        if start.grpc_socket_fd:
+            # It has kept the port for us. gRPC cannot take over a socket, and binds its own.
+            os.close(start.grpc_socket_fd)
         grpc_server = await start_grpc(service)
     except (TokenizerError, PortError) as error:
         return str(error)
     # What start-up built lives for good, and each full collection of it would pause every stream.
     gc.freeze()
+    gc.enable()
+    listener = socket.socket(fileno=start.http_socket_fd)
     http = asyncio.create_task(HttpServer(HttpApp(service)).serve([listener]))
     engine = asyncio.create_task(service.engine.run())
     control = asyncio.create_task(_follow_launcher(service, _on_loop(inbox)))
@@ -56,7 +61,7 @@ def _build_service(settings: Settings, tell_launcher: Callable[[FromRouter], Non
     tokenizer = Tokenizer(Path(settings.model.path))
     if settings.HasField("draft_model"):
         tokenizer.check_draft(Path(settings.draft_model.path))
-    probe_ids = tokenizer.encode(probe.TEXT).ids
+    probe_ids = tokenizer.encode(probe.TEXT)
     if not probe_ids or max(probe_ids) >= settings.model.vocab_size:
         raise TokenizerError(
             f"The tokenizer in {settings.model.path} does not fit the model: for plain English it "

@@ -62,7 +62,7 @@ class Service:
     async def tokenize(self, prompt: str | Chat) -> list[int]:
         if isinstance(prompt, Chat):
             validation.check_prompt(prompt)
-        return await self._lanes.run(_size(prompt), lambda: self._tokenizer.encode(prompt).ids)
+        return await self._lanes.run(_size(prompt), lambda: self._tokenizer.encode(prompt))
 
     async def render(self, outputs: Sequence[Output], job: Callable[[], T]) -> T:
         """Runs a job that turns whole outputs into an answer, which is slow if they are long."""

@@ -1,7 +1,13 @@
 """From a prompt to its token ids, exactly as transformers would give them."""
 
+import codecs
+import contextlib
+import copy
 import hashlib
 import json
+import tempfile
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,23 +35,30 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._template = _default_template(self._pretrained.chat_template)
+        # Such a model wants a control token in a message to be read as plain text.
+        self._sanitizes = bool(getattr(self._pretrained, "sanitize_control_tokens", False))
+        self._per_thread = threading.local()
         self.eos_token_ids = _eos_token_ids(folder, self._pretrained.eos_token_id)
         self.vocabulary = Vocabulary(self._backend)
 
     def digest(self) -> bytes:
         """Covers all that decides a prompt's ids, and where an output ends."""
-        parts = [self._template, self._pretrained.special_tokens_map, sorted(self.eos_token_ids)]
+        chat = [self._template, self._pretrained.special_tokens_map, self._sanitizes]
+        parts = [*chat, self._backend.encode_special_tokens, sorted(self.eos_token_ids)]
         text = json.dumps(parts, sort_keys=True) + self._backend.to_str()
         return hashlib.sha256(text.encode()).digest()
 
-    def encode(self, prompt: str | Chat) -> tokenizers.Encoding:
+    def encode(self, prompt: str | Chat) -> list[int]:
+        if isinstance(prompt, str):
+            return self._encode(prompt, add_special_tokens=True)
+        if self._sanitizes:
+            # transformers switches the tokenizer's settings to and fro for this.
+            if not hasattr(self._per_thread, "pretrained"):
+                self._per_thread.pretrained = copy.deepcopy(self._pretrained)
+            return list(self._apply_template(self._per_thread.pretrained, prompt, tokenize=True))
+        text = self._apply_template(self._pretrained, prompt, tokenize=False)
         # A template writes its own BOS, so the tokenizer must not add another.
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
-        # Unlike `encode`, this releases the GIL and does not track offsets.
-        (encoding,) = self._backend.encode_batch_fast(
-            [text], add_special_tokens=isinstance(prompt, str)
-        )
-        return encoding
+        return self._encode(text, add_special_tokens=False)
 
     def check_draft(self, folder: Path) -> None:
         """A draft model is of use only if each id means to it what it means to the model."""
@@ -60,7 +73,13 @@ class Tokenizer:
                 "family, or leave out --draft-model to draft from n-grams."
             )
 
-    def _render(self, chat: Chat) -> str:
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, this releases the GIL and does not track offsets.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def _apply_template(self, pretrained: Any, chat: Chat, *, tokenize: bool) -> Any:
         if self._template is None:
             raise InvalidRequest(
                 "The model has no chat template. Send a plain prompt, or add a "
@@ -68,12 +87,15 @@ class Tokenizer:
             )
         messages = [message | {"role": self._role(message["role"])} for message in chat.messages]
         try:
-            text: str = self._pretrained.apply_chat_template(
-                messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
+            return pretrained.apply_chat_template(
+                messages,
+                chat_template=self._template,
+                add_generation_prompt=True,
+                tokenize=tokenize,
+                return_dict=False,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequest(f"The model's chat template failed: {error!s:.500}") from error
-        return text
 
     def _role(self, role: str) -> str:
         """Many templates skip a message whose role they do not know, so such a role is refused."""
@@ -93,9 +115,10 @@ def _load(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model")):
         raise TokenizerError(f"{folder} has no tokenizer: tokenizer.json is missing.")
     try:
-        pretrained = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False
-        )
+        with _as_plain_utf8(folder) as readable:
+            pretrained = AutoTokenizer.from_pretrained(
+                readable, local_files_only=True, trust_remote_code=False
+            )
     except Exception as error:  # The tokenizers library raises Exception itself.
         raise TokenizerError(f"Cannot load the tokenizer in {folder}: {error}") from error
     if not hasattr(pretrained, "backend_tokenizer"):
@@ -104,6 +127,36 @@ def _load(folder: Path) -> Any:
             "the tokenizers library. Convert it to a tokenizer.json."
         )
     return pretrained
+
+
+@contextlib.contextmanager
+def _as_plain_utf8(folder: Path) -> Iterator[Path]:
+    """The folder, or a copy without the byte order marks that Windows editors write.
+
+    transformers refuses one in a JSON file, and would put a template's into every prompt.
+    """
+    texts = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja")]
+    marked = {path: encoding for path in texts if (encoding := _marked_encoding(path))}
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="lockstep-tokenizer-") as plain:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(plain, path.name).write_text(path.read_text(marked[path]), "utf-8")
+            else:
+                Path(plain, path.name).symlink_to(path.absolute())
+        yield Path(plain)
+
+
+def _marked_encoding(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        start = file.read(3)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig" if start == codecs.BOM_UTF8 else None
 
 
 def _default_template(templates: str | dict[str, str] | None) -> str | None:

@@ -98,12 +98,12 @@ def token_requests(
 def _prompt_ids(
     prompt: Prompt, truncate: int | None, tokenizer: Tokenizer, settings: Settings
 ) -> list[int]:
-    encoded = prompt if isinstance(prompt, list) else tokenizer.encode(prompt)
-    length = min(len(encoded), truncate or len(encoded))
-    if length == 0:
+    ids = prompt if isinstance(prompt, list) else tokenizer.encode(prompt)
+    if truncate:
+        ids = ids[-truncate:]
+    if not ids:
         raise InvalidRequest("The prompt is empty: it has no tokens.")
-    _check_limit(length, "tokens in its prompt", settings.limits.max_input_tokens)
-    ids: list[int] = (encoded if isinstance(encoded, list) else encoded.ids)[-length:]
+    _check_limit(len(ids), "tokens in its prompt", settings.limits.max_input_tokens)
     _check_ids("The prompt", ids, settings.model.vocab_size)
     return ids
 

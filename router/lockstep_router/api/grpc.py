@@ -137,11 +137,16 @@ async def _writer(context: Context) -> AsyncIterator[Write]:
     loop = asyncio.get_running_loop()
     waiting_since: float | None = None
     timer: asyncio.TimerHandle
+    started = False
 
     async def write(message: Message) -> None:
-        nonlocal waiting_since
+        nonlocal started, waiting_since
         waiting_since = loop.time()
         try:
+            if not started:
+                # Left to a write that stalls, these would be sent again with the status, and fail.
+                await context.send_initial_metadata(())
+                started = True
             await context.write(message.SerializeToString())
         except (grpc.aio.BaseError, asyncio.InvalidStateError) as error:
             # The client went during the write, before gRPC had cancelled this task.

@@ -1,0 +1,169 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lockstep_router.api.openai_chat import ChatFields
+from lockstep_router.api.openai_completions import CompletionFields
+from lockstep_router.api.tgi import Parameters
+from tests.api.calls import Outcomes, answer, connect, http, post, status_of
+
+CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def body_for(path, fields):
+    if path == GENERATE:
+        return {"inputs": "Hello", "parameters": {"max_new_tokens": 2} | fields}
+    return {"max_tokens": 2} | ({"messages": HELLO} if path == CHAT else {"prompt": "Hi"}) | fields
+
+
+def refusal(response):
+    """The message of the API's own validation error."""
+    error = response.json()["error"]
+    if response.url.path.startswith("/v1/"):
+        assert (response.status_code, error["type"]) == (400, "invalid_request_error")
+        return error["message"]
+    assert (response.status_code, response.json()["error_type"]) == (422, "validation")
+    return error
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (COMPLETIONS, {"prompt": None}, "prompt: Field required"),
+        (COMPLETIONS, {"prompt": ""}, "empty"),
+        (COMPLETIONS, {"prompt": []}, "empty"),
+        (COMPLETIONS, {"prompt": ["a", ""]}, "empty"),
+        (COMPLETIONS, {"prompt": [1, "a"]}, "prompt: must be a string, a list of token ids"),
+        (COMPLETIONS, {"prompt": [1, 400]}, "token id 400, but the model's ids are 0 to 399"),
+        (COMPLETIONS, {"prompt": [[-1]]}, "token id -1"),
+        (COMPLETIONS, {"max_tokens": 0}, "new tokens must be at least 1"),
+        (COMPLETIONS, {"max_tokens": True}, "max_tokens: must be a valid integer"),
+        (COMPLETIONS, {"temperature": 1e39}, "temperature must be from 0 to 1000"),
+        (COMPLETIONS, {"top_p": 0}, "top_p must be above 0"),
+        (COMPLETIONS, {"repetition_penalty": 1e-46}, "repetition_penalty must be from"),
+        (COMPLETIONS, {"logit_bias": {"400": 1}}, "logit_bias has the token id 400"),
+        (COMPLETIONS, {"logit_bias": {"a": 1}}, "its entry 'a'"),
+        (COMPLETIONS, {"logit_bias": {"1": 1e39}}, "from -100 to 100"),
+        (COMPLETIONS, {"logprobs": 21}, "21 top logprobs, but at most 20"),
+        (COMPLETIONS, {"n": 9}, "--max-concurrent-requests"),
+        (COMPLETIONS, {"n": 2**62}, "--max-client-batch-size"),
+        (COMPLETIONS, {"stop": ["a", "b", "c"]}, "3 stop strings, but at most 2"),
+        (COMPLETIONS, {"stop": [""]}, "length of a stop string"),
+        (COMPLETIONS, {"stop": "a" * 257}, "from 1 to 256, but is 257"),
+        (COMPLETIONS, {"best_of": 2}, "best_of is not supported"),
+        (COMPLETIONS, {"suffix": "end"}, "suffix is not supported"),
+        (COMPLETIONS, {"temprature": 0}, "'temprature' is not known"),
+        (CHAT, {"messages": []}, "number of messages"),
+        (CHAT, {"messages": HELLO * 8193}, "from 1 to 8192, but is 8193"),
+        (CHAT, {"messages": ["Hello"]}, "messages.0: must be a JSON object"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages.0.content: Field required"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"image_url": {}}]}]}, "image_url is"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools is not supported"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice is not supported"),
+        (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"max_completion_tokens": 3}, "differ"),
+        (GENERATE, {"grammar": {"type": "regex", "value": "a"}}, "grammar is not supported"),
+        (GENERATE, {"watermark": True}, "watermark is not supported"),
+        (GENERATE, {"adapter_id": "a"}, "adapter_id is not supported"),
+        (GENERATE, {"seed": -1}, "seed must be from 0"),
+        (GENERATE, {"truncate": 0}, "truncate must be at least 1"),
+    ],
+)
+def test_a_refusal_names_its_cause(strict_server, path, fields, cause):
+    assert cause in refusal(post(strict_server, path, **body_for(path, fields)))
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, "/", "/generate_stream"])
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[]", b"\xff", b'{"a": "\\ud800"}', b'{"a": NaN}', b'{"a": 1e999}', b"[" * 100_000],
+    ids=lambda body: repr(body[:20]),
+)
+def test_a_body_that_is_no_json_object_is_refused(strict_server, path, body):
+    assert "JSON" in refusal(http.post(strict_server.url + path, content=body))
+
+
+def test_a_body_as_a_windows_editor_saves_it_is_read(strict_server):
+    body = body_for(GENERATE, {})
+    saved = json.dumps(body, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    response = http.post(strict_server.url + GENERATE, content=saved)
+    assert response.json() == answer(strict_server, GENERATE, **body)
+
+
+def test_fields_that_ask_for_nothing_are_accepted(strict_server):
+    idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "user": "a"}
+    idle |= {"stream_options": None, "stop": None, "logit_bias": None, "unheard_of": None}
+    plain = answer(strict_server, CHAT, **body_for(CHAT, {"seed": 1}))
+    assert (
+        answer(strict_server, CHAT, **body_for(CHAT, idle), seed=1)["choices"] == plain["choices"]
+    )
+
+
+def test_a_prompt_at_the_limit_is_served_and_one_token_more_is_told_both_counts(strict_server):
+    served = answer(strict_server, COMPLETIONS, prompt=[300] * 3000, max_tokens=1)
+    assert served["usage"]["prompt_tokens"] == 3000
+    message = refusal(post(strict_server, COMPLETIONS, prompt=[300] * 3001, max_tokens=1))
+    assert "3001 tokens in its prompt, but at most 3000" in message
+    assert "--max-input-tokens" in message
+    message = refusal(post(strict_server, COMPLETIONS, prompt=[300] * 7, max_tokens=65_530))
+    assert "7 tokens and 65530 new tokens make 65537, but at most 65536" in message
+    assert "max_position_embeddings" in message
+
+
+def test_without_a_length_the_output_may_fill_the_context(tiny_server):
+    parameters = {"ignore_eos": True, "details": True}
+    details = answer(tiny_server, GENERATE, inputs="a" * 4090, parameters=parameters)["details"]
+    assert (details["generated_tokens"], details["finish_reason"]) == (6, "length")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_body_over_the_limit_gets_413(strict_server, chunked):
+    outcomes, body = Outcomes(strict_server), b" " * 2_000_001
+    response = http.post(strict_server.url + GENERATE, content=iter([body]) if chunked else body)
+    assert response.status_code == 413
+    assert "2000001 bytes, but at most 2000000" in response.json()["error"]
+    assert outcomes.settled() == {"invalid": 1}
+
+
+def test_headers_without_end_are_refused(strict_server):
+    with connect(strict_server) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * 65_536)
+        assert status_of(client) == 400
+
+
+def test_a_wrong_route_or_method_is_told_the_right_ones(strict_server):
+    missing = http.post(f"{strict_server.url}/v1/embeddings")
+    assert missing.status_code == 404
+    assert COMPLETIONS in missing.json()["error"]["message"]
+    wrong = http.get(strict_server.url + GENERATE)
+    assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")
+
+
+EDGES = [0, 1, -1, 2, 0.5, 1e-45, 3e38, 399, 400, 2**31, 2**32, 2**63, 2**64, -(2**63), "", "1"]
+SCALARS = st.sampled_from([None, True, False, *EDGES]) | st.floats() | st.text(max_size=5)
+KEYS = st.sampled_from(["role", "content", "type", "text", "include_usage", "1", "-1", "9" * 30])
+VALUES = SCALARS | st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner), max_leaves=5
+)
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"), [(CHAT, ChatFields), (COMPLETIONS, CompletionFields), (GENERATE, Parameters)]
+)
+@settings(max_examples=150)
+@given(data=st.data())
+def test_no_body_gets_a_server_error(strict_server, path, kind, data):
+    names = st.sampled_from(sorted({*kind.model_fields, *kind.UNSUPPORTED}))
+    fields = data.draw(st.dictionaries(names, VALUES, min_size=1, max_size=2))
+    # Without a length, the output would fill the context.
+    fields = {
+        name: value for name, value in fields.items() if value is not None or "max" not in name
+    }
+    response = http.post(strict_server.url + path, content=json.dumps(body_for(path, fields)))
+    if response.status_code == 200:
+        assert '"error"' not in response.text
+    else:
+        assert refusal(response)

@@ -1,0 +1,111 @@
+"""Through the real `huggingface_hub` client, and on the wire where it is lenient."""
+
+import pytest
+from huggingface_hub import InferenceClient
+from huggingface_hub.errors import ValidationError
+
+from tests.api.calls import answer, events, http
+
+SHORT = {"max_new_tokens": 8, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def client(real_server):
+    return InferenceClient(real_server.url, token="any")
+
+
+def test_the_client_generates_streamed_and_not(client):
+    prompt, options = "The capital of France is", {"max_new_tokens": 6, "details": True}
+    whole = client.text_generation(prompt, return_full_text=False, top_n_tokens=2, **options)
+    assert "Paris" in whole.generated_text
+    assert (whole.details.finish_reason, whole.details.generated_tokens) == ("length", 6)
+    assert [top[0]["id"] for top in whole.details.top_tokens] == [
+        t.id for t in whole.details.tokens
+    ]
+    stream = list(client.text_generation(prompt, stream=True, **options))
+    assert [event.index for event in stream] == [1, 2, 3, 4, 5, 6]
+    assert "".join(event.token.text for event in stream) == whole.generated_text
+    assert [event.generated_text for event in stream[-2:]] == [None, prompt + whole.generated_text]
+    assert stream[-1].details.input_length == 5
+
+
+def test_the_client_chats_streamed_and_not(client):
+    options = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "seed": 1}
+    whole = client.chat_completion(**options).choices[0].message.content
+    chunks = client.chat_completion(**options, stream=True)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole != ""
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_client_raises_its_own_error_with_the_cause(client, stream):
+    with pytest.raises(ValidationError, match="typical_p is not supported"):
+        client.text_generation("Hi", typical_p=0.5, stream=stream)
+
+
+def test_the_root_route_answers_with_an_array_and_the_full_text(tiny_server):
+    plain = answer(tiny_server, "/generate", inputs="Hi", parameters=SHORT)
+    assert answer(tiny_server, "/", inputs="Hi", parameters=SHORT) == [
+        {"generated_text": "Hi" + plain["generated_text"]}
+    ]
+
+
+def test_the_nulls_and_defaults_of_the_old_client_are_accepted(tiny_server):
+    unset = ["best_of", "temperature", "repetition_penalty", "frequency_penalty", "top_k", "top_p"]
+    unset += ["typical_p", "truncate", "seed", "top_n_tokens", "grammar"]
+    parameters = dict.fromkeys(unset) | {"do_sample": False, "watermark": False, "stop": []}
+    assert answer(tiny_server, "/generate", inputs="Hi", parameters=SHORT | parameters) == answer(
+        tiny_server, "/generate", inputs="Hi", parameters=SHORT
+    )
+
+
+@pytest.mark.parametrize("ask", [{"do_sample": True}, {"temperature": 2}, {"top_k": 50}])
+def test_a_sampled_request_is_told_its_seed(tiny_server, ask):
+    def details(**more):
+        parameters = SHORT | {"details": True} | more
+        return answer(tiny_server, "/generate", inputs="Hi", parameters=parameters)["details"]
+
+    greedy, sampled = details(), details(**ask)
+    assert greedy["seed"] is None
+    assert details(**ask, seed=sampled["seed"]) == sampled
+    assert details(**ask, seed=1)["tokens"] != greedy["tokens"]
+
+
+def test_the_stop_string_stays_in_the_text(client, real_server):
+    parameters = {"stop": ["5,"], "max_new_tokens": 30, "details": True}
+    whole = answer(real_server, "/generate", inputs="1, 2, 3,", parameters=parameters)
+    assert whole["generated_text"] == " 4, 5,"
+    assert whole["details"]["finish_reason"] == "stop_sequence"
+    stream = events(real_server, "/generate_stream", inputs="1, 2, 3,", parameters=parameters)
+    assert [event["token"] for event in stream] == whole["details"]["tokens"]
+    assert stream[-1]["generated_text"] == " 4, 5,"
+
+
+def test_prompt_logprobs_are_whole_and_equal_over_a_cached_prefix(tiny_server):
+    def prefill(prompt, details):
+        parameters = {"max_new_tokens": 1, "details": True, "decoder_input_details": details}
+        return answer(tiny_server, "/generate", inputs=prompt, parameters=parameters)["details"]
+
+    prompt = "prefill " * 16 + "!"
+    cold = prefill(prompt, True)
+    assert prefill(prompt, False)["prefill"] == []
+    assert prefill(prompt, True) == cold
+    assert "".join(token["text"] for token in cold["prefill"]) == prompt
+    assert [token["logprob"] is None for token in cold["prefill"]] == [True] + [False] * 128
+    assert prefill("x", True)["prefill"] == [{"id": 87, "text": "x", "logprob": None}]
+
+
+def test_truncate_keeps_the_end_of_the_prompt(tiny_server):
+    cut = answer(
+        tiny_server, "/generate", inputs="x" * 9000 + "end", parameters=SHORT | {"truncate": 3}
+    )
+    assert cut == answer(tiny_server, "/generate", inputs="end", parameters=SHORT)
+
+
+def test_info_tells_what_is_in_force(strict_server):
+    info = http.get(f"{strict_server.url}/info").json()
+    fingerprint = answer(strict_server, "/v1/completions", prompt="a")["system_fingerprint"]
+    assert (info["fingerprint"], info["num_shard"]) == (fingerprint, 1)
+    assert (info["max_input_tokens"], info["max_total_tokens"]) == (3000, 65_536)
+    assert (info["prefix_caching"], info["speculation"]) == (True, None)
+    assert info["settings"]["max-input-tokens"]["value"] == "3000"
+    assert "--max-input-tokens" in info["settings"]["max-input-tokens"]["origin"]
