@@ -1,0 +1,129 @@
+"""Times a peer engine, with 16-bit weights and KV cache, in the peers' environment.
+
+python -m bench.peer {openvino,llama.cpp} MODEL.gguf KV_GIB THREADS
+
+Prints a line of JSON that describes the peer. Then, for each line of input with a job's lengths
+and clients, prints the seconds that the job took. A peer pays for no HTTP and no logprobs.
+"""
+
+import json
+import os
+import random
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+_BATCH_TOKENS = 4096
+
+
+def _random_ids(count: int) -> list[int]:
+    return random.choices(range(32, 32_000), k=count)
+
+
+class OpenVino:
+    def __init__(self, path: str, kv_gib: int) -> None:
+        import openvino
+
+        self._path, self._kv_gib = path, kv_gib
+        self._pipeline: Any = None
+        self._clients = 0
+        precision = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").to_string()
+        cpu = Path("/proc/cpuinfo")
+        has_amx = cpu.exists() and "amx_bf16" in cpu.read_text()
+        self.about = {
+            "version": version("openvino-genai"),
+            "arithmetic": precision,
+            "amx": has_amx and precision == "bf16",
+        }
+
+    def run(self, inputs: list[int], outputs: list[int], clients: int) -> float:
+        import numpy
+        import openvino
+        import openvino_genai as genai
+
+        if clients != self._clients:
+            self._load(clients)
+        prompts = [openvino.Tensor(numpy.array([_random_ids(count)])) for count in inputs]
+        configs = [genai.GenerationConfig(max_new_tokens=n, ignore_eos=True) for n in outputs]
+        start = time.perf_counter()
+        results = self._pipeline.generate(prompts, configs)
+        seconds = time.perf_counter() - start
+        if (made := [len(result.m_generation_ids[0]) for result in results]) != outputs:
+            sys.exit(f"OpenVINO made {made} tokens, not {outputs}.")
+        return seconds
+
+    def _load(self, clients: int) -> None:
+        """The clients are the scheduler's limit on sequences, which is fixed at loading."""
+        import openvino_genai as genai
+
+        self._pipeline, self._clients = None, clients
+        scheduler = genai.SchedulerConfig()
+        scheduler.max_num_seqs = clients
+        scheduler.max_num_batched_tokens = 512
+        scheduler.cache_size = self._kv_gib
+        # By default it would quantize the KV cache and the activations to 8 bits.
+        sixteen_bits = {"KV_CACHE_PRECISION": "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        self._pipeline = genai.ContinuousBatchingPipeline(
+            self._path, scheduler, "CPU", sixteen_bits
+        )
+
+
+class LlamaCpp:
+    """The library has batches but no scheduler, so all requests must have the same lengths."""
+
+    def __init__(self, path: str, threads: int) -> None:
+        import llama_cpp as lib
+        from llama_cpp._logger import set_verbose
+
+        set_verbose(False)
+        lib.llama_backend_init()
+        self._lib, self._threads = lib, threads
+        defaults = lib.llama_model_default_params()
+        self._model = lib.llama_model_load_from_file(os.fsencode(path), defaults)
+        self._batch = lib.llama_batch_init(_BATCH_TOKENS, 0, 1)
+        self.about = {"version": f"llama-cpp-python {version('llama-cpp-python')}", "amx": False}
+
+    def run(self, inputs: list[int], outputs: list[int], clients: int) -> float:
+        sequences, prompt, new = len(inputs), inputs[0], outputs[0]
+        if sequences * prompt > _BATCH_TOKENS:
+            sys.exit(f"The prompts exceed llama.cpp's batch of {_BATCH_TOKENS} tokens.")
+        params = self._lib.llama_context_default_params()
+        params.n_seq_max, params.n_batch = sequences, _BATCH_TOKENS
+        params.n_ctx = sequences * (prompt + max(new, 256))
+        params.n_threads = params.n_threads_batch = self._threads
+        context = self._lib.llama_init_from_model(self._model, params)
+        start = time.perf_counter()
+        self._step(context, sequences, 0, prompt)
+        for position in range(prompt, prompt + new - 1):
+            self._step(context, sequences, position, 1)
+        seconds = time.perf_counter() - start
+        self._lib.llama_free(context)
+        return seconds
+
+    def _step(self, context: Any, sequences: int, position: int, count: int) -> None:
+        batch = self._batch
+        batch.n_tokens = sequences * count
+        for row, token in enumerate(_random_ids(batch.n_tokens)):
+            sequence, offset = divmod(row, count)
+            batch.token[row], batch.pos[row] = token, position + offset
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+            batch.logits[row] = offset == count - 1
+        if status := self._lib.llama_decode(context, batch):
+            sys.exit(f"llama_decode returned {status}.")
+        self._lib.llama_synchronize(context)
+
+
+def main(name: str, path: str, kv_gib: str, threads: str) -> None:
+    # The libraries write to standard output too, so the answers get it to themselves.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    peer = OpenVino(path, int(kv_gib)) if name == "openvino" else LlamaCpp(path, int(threads))
+    print(json.dumps(peer.about), file=answers)
+    for line in sys.stdin:
+        print(peer.run(**json.loads(line)), file=answers)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Measurements of a whole server. Each subcommand is one function."""
