@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from lockstep_proto.shard_pb2 import StepCost
+from lockstep_proto.shard_pb2 import ShardInfo, StepCost
 from lockstep_router.engine.request import FinishReason
 from tests.engine.fake_shard import COST, DRAFT_COST, alone, make_request, make_settings
 from tests.engine.rig import Rig
@@ -61,6 +61,26 @@ def test_speculation_that_never_helps_costs_under_five_percent(draft, streams):
     futile = serve(speculate=4, draft=draft, match_rate=0, **options)
     assert futile.totals.draft_tokens > 0
     assert futile.seconds < 1.05 * serve(speculate=0, **options).seconds
+
+
+@pytest.mark.parametrize(
+    ("timing", "match_rate", "least_speed"),
+    [("floor_seconds", 0, 0.95), ("token_seconds", 0.7, 1.4), ("draft", 0.7, 1.4)],
+)
+def test_a_start_up_timing_that_is_five_times_too_long_is_corrected(
+    timing, match_rate, least_speed
+):
+    rig = serve(speculate=4, draft=True, rounds=0, match_rate=match_rate)
+    info = ShardInfo(cost=COST, draft_cost=DRAFT_COST)
+    cost, field = (info.draft_cost, "floor_seconds") if timing == "draft" else (info.cost, timing)
+    setattr(cost, field, 5 * getattr(cost, field))
+    rig.scheduler.set_costs(info)
+    rng = random.Random(0)
+    for chat in range(7):
+        if chat == 3:
+            rig.seconds = 0
+        rig.run(rng.choices(range(12), k=40), 100)
+    assert serve(speculate=0).seconds / rig.seconds > least_speed
 
 
 def test_drafts_shrink_under_a_full_batch():

@@ -113,6 +113,7 @@ class Batch:
         return (
             behind is not None
             and place <= _LOOK_AHEAD
+            and len(self.running) < self._max_size
             # In both of these cases the newcomer would be the next to be preempted.
             and behind.request.priority == blocked.request.priority
             and blocked.cached_tokens is None

@@ -15,7 +15,7 @@ from lockstep_proto.settings_pb2 import Settings
 from lockstep_proto.shard_pb2 import ShardInfo, Step, StepResult, Work, WorkResult
 from lockstep_router.engine.batch import Batch
 from lockstep_router.engine.checks import Check
-from lockstep_router.engine.cost import CostModel, Load
+from lockstep_router.engine.cost import CostModel, Load, learn
 from lockstep_router.engine.job import Chunk, Job, Sequence, Totals
 from lockstep_router.engine.prefill import Prefill
 from lockstep_router.engine.quarantine import Quarantine
@@ -31,9 +31,8 @@ class _Plan(NamedTuple):
     step_id: int
     chunks: list[Chunk]
     checks: list[tuple[Check, Load]]
+    # Without drafts, since the shards may find fewer than they may.
     load: Load
-    # Whether the step's time says something about the cost of prefill.
-    instructive: bool
 
 
 class Scheduler:
@@ -100,8 +99,7 @@ class Scheduler:
         step.id = next(self._ids)
         step.released.extend(self.batch.released)
         self.batch.released.clear()
-        instructive = bool(prefill) and not any(chunk.draft_catch_up for chunk in decoding)
-        self._plans.append(_Plan(step.id, chunks, checks, load, instructive))
+        self._plans.append(_Plan(step.id, chunks, checks, load))
         return step
 
     def record(self, results: list[StepResult]) -> list[tuple[Job, Update | None]]:
@@ -114,6 +112,9 @@ class Scheduler:
         assert all(rank.step_id == plan.step_id for rank in results)
         works = list(result.work)
         assert len(works) == len(plan.chunks) + len(plan.checks)
+        passes = [(self._cost, plan.load)]
+        if self._speculation:
+            passes = self._speculation.passes(plan.chunks, works, plan.load)
         news: list[tuple[Job, Update | None]] = []
         for chunk, work in zip(plan.chunks, works, strict=False):
             sequence = chunk.sequence
@@ -130,8 +131,7 @@ class Scheduler:
             check.record(work, results)
             check.seconds += result.seconds * self._cost.work(load) / self._cost.work(plan.load)
             self._retire_if_done(check)
-        if plan.instructive:
-            self._cost.observe(plan.load, result.seconds)
+        learn(passes, result.seconds)
         return news
 
     def restart(self, *, crashed: bool) -> list[Job]:
@@ -188,7 +188,6 @@ class Scheduler:
         for chunk in decoding:
             if chunk.max_drafts:
                 chunk.max_drafts = self.batch.reserve_drafts(chunk.sequence, chunk.max_drafts)
-                load.add(chunk.sequence.planned + 1, chunk.max_drafts)
             speculation.commit(chunk)
 
     def _add_work(self, step: Step, chunk: Chunk) -> None:
@@ -240,7 +239,7 @@ class Scheduler:
         sequence, job = chunk.sequence, chunk.sequence.job
         prompt = _scored(work.prompt) if job.score_from < job.prompt_length else []
         sampled = _scored(work.sampled)
-        if any(math.isnan(token.logprob) for token in prompt):
+        if prompt and any(math.isnan(token.logprob) for token in prompt):
             return None
         job.score_from += len(prompt)
         finish_reason, kept = None, 0
@@ -256,7 +255,7 @@ class Scheduler:
         if finish_reason is None and len(job.tokens) == job.max_length:
             finish_reason = FinishReason.LENGTH
         self.totals.generated_tokens += kept
-        accepted = max(0, kept - 1)
+        accepted = kept - 1 if kept else 0
         sequence.computed += chunk.num_tokens + accepted
         if self._speculation and chunk.max_drafts:
             sequence.planned += accepted

@@ -7,6 +7,7 @@ added, depth by depth and likeliest first, while they raise the step's tokens pe
 from itertools import accumulate
 
 from lockstep_proto.settings_pb2 import Settings
+from lockstep_proto.shard_pb2 import WorkResult
 from lockstep_router.engine.cost import CostModel, Load
 from lockstep_router.engine.job import Acceptance, Chunk, Job
 
@@ -65,6 +66,24 @@ class Speculation:
         for counts, memory in ((job.acceptance, _JOB_MEMORY), (self._server, _SERVER_MEMORY)):
             counts.accepted = counts.accepted * memory + accepted
             counts.tested = counts.tested * memory + tested
+
+    def passes(
+        self, chunks: list[Chunk], works: list[WorkResult], load: Load
+    ) -> list[tuple[CostModel, Load]]:
+        """The forward passes that a step made, given its load without drafts."""
+        checked = Load(load.tokens, load.attended)
+        drafting = [Load() for _ in range(self._depth)]
+        for chunk, work in zip(chunks, works, strict=False):
+            if chunk.max_drafts or chunk.draft_catch_up:
+                position, lag = chunk.sequence.computed + 1, chunk.draft_catch_up
+                checked.add(position, work.num_drafts)
+                drafting[0].add(max(0, work.num_draft_computed - lag), lag)
+                for later in drafting[1 : work.num_drafts]:
+                    later.add(position, 1)
+        passes = [(self._cost, checked)]
+        if self._draft_cost:
+            passes += [(self._draft_cost, each) for each in drafting if each.tokens]
+        return passes
 
     def _rate(self, job: Job) -> float:
         prior = self._server.accepted / self._server.tested
