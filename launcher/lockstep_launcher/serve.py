@@ -47,6 +47,10 @@ def main(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         log.info("Stopped before the model was loaded.")
         return 0
+    finally:
+        # As Python exits it drops its handlers, and a late signal would replace the exit status.
+        for number in stop_signals():
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _start_logging(choices: Choices) -> None:

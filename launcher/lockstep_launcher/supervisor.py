@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
 # For the router to send its last errors and exit, when its time is up.
 LAST_WORDS_SECONDS = 3
+# Wrappers such as timeout(1) deliver one Ctrl-C twice: to the process, and to its group.
+ECHO_SECONDS = 0.25
 INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -64,7 +66,7 @@ class Supervisor:
         self._policy = RestartPolicy()
         self._group = Group(0, folder, settings.num_shard, self._clock.now)
         self._has_served = False
-        self._draining = False
+        self._draining_since: float | None = None
         # Set once the server cannot go on.
         self._fatal: str | None = None
         # By when the router must have exited.
@@ -84,9 +86,11 @@ class Supervisor:
             Child.kill_all([self._router, *self._group.shards])
 
     def _start_router(self, http: socket.socket, grpc: socket.socket) -> Child:
+        # Our copies close first: the router frees the gRPC port by closing its own.
         with http, grpc:
-            router = Child(["lockstep_router"], FromRouter, self._inbox, [http.fileno()])
-            start = RouterStart(settings=self._settings, http_socket_fd=http.fileno())
+            fds = http.fileno(), grpc.fileno()
+            router = Child(["lockstep_router"], FromRouter, self._inbox, fds)
+        start = RouterStart(settings=self._settings, http_socket_fd=fds[0], grpc_socket_fd=fds[1])
         router.send(ToRouter(start=start))
         return router
 
@@ -114,19 +118,19 @@ class Supervisor:
         if not self._has_served:
             log.info("Stopping on %s.", number.name)
             return 0
-        if not self._draining:
+        if self._draining_since is None:
             grace = self._settings.graceful_termination_seconds
             log.info("Draining on %s, for at most %g s. Ctrl-C stops at once.", number.name, grace)
-            self._draining = True
+            self._draining_since = self._clock.now
             self._router.send(ToRouter(drain=Drain()))
             self._expect_router_exit(grace)
-        elif number == signal.SIGINT:
+        elif number == signal.SIGINT and self._clock.now - self._draining_since > ECHO_SECONDS:
             log.warning("Stopping at once.")
             return INTERRUPTED
         return None
 
     def _on_router_exit(self) -> int:
-        if self._draining and self._router.status == 0 and not self._fatal:
+        if self._draining_since is not None and self._router.status == 0 and not self._fatal:
             log.info("Drained.")
             return 0
         raise LaunchError(self._fatal or f"The router {self._router.describe_exit()}.")

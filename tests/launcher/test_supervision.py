@@ -78,11 +78,6 @@ def events(lines):
     return [json.loads(event) for event in data if event != "[DONE]"]
 
 
-def wait_for_log(server, text):
-    wait_until(lambda: text in server.log or server.process.poll() is not None, text)
-    assert text in server.log
-
-
 def test_the_summary(real_server):
     summary = real_server.log.partition("Lockstep is ready.\n")[2].splitlines()
     rows = dict(re.split(r"  +", line.strip(), maxsplit=1) for line in summary[:13] if line)
@@ -166,7 +161,12 @@ def test_no_child_outlives_the_launcher_and_the_ports_can_be_used_again(launch):
     with contextlib.ExitStack() as holders:
         free = [holders.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
         ports = ["--port", free[0].getsockname()[1], "--grpc-port", free[1].getsockname()[1]]
-    kill(launch(*ports))
+    loading = launch(*ports)
+    children_of(loading)
+    rival = launch(*ports[2:])
+    assert rival.process.wait() == 1
+    assert "choose another with --grpc-port" in rival.log
+    kill(loading)
 
     serving = launch(*ports).wait_ready()
     # The open connection leaves the port in TIME_WAIT.
@@ -183,10 +183,11 @@ def test_no_child_outlives_the_launcher_and_the_ports_can_be_used_again(launch):
     # A second Ctrl-C does not wait for a router that will never finish its drain.
     children = children_of(again)
     again.router().suspend()
-    again.process.send_signal(signal.SIGINT)
-    wait_for_log(again, "Draining on SIGINT")
-    again.process.send_signal(signal.SIGINT)
-    assert again.process.wait() == 130
+    while again.process.poll() is None:
+        again.process.send_signal(signal.SIGINT)
+        time.sleep(0.1)
+    assert again.process.returncode == 130
+    assert "Draining on SIGINT" in again.log
     assert not any(map(is_alive, children))
 
 
