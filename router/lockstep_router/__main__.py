@@ -1,9 +1,11 @@
 """The router process. The launcher starts it, with the control channel as standard input."""
 
+import contextlib
 import gc
 import logging
 import os
 import queue
+import resource
 import sys
 import threading
 from typing import NoReturn
@@ -42,6 +44,10 @@ def _read_channel(channel: Channel, inbox: "queue.SimpleQueue[ToRouter]") -> Non
 def _configure_process(log_level: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s router: %(message)s")
     logging.getLogger("lockstep_router").setLevel(log_level.upper() or logging.INFO)
+    # Each client is a file, and the usual soft limit of 1024 would leave none for /health.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # transformers imports torch wherever it finds it, which takes seconds and is of no use here.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"

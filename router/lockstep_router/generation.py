@@ -1,11 +1,16 @@
 """A request that the engine has accepted, as one stream of the outputs of all its choices."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
 
+from lockstep_router.engine.request import Update
 from lockstep_router.engine.stream import TokenStream
 from lockstep_router.request import Output, Token
 from lockstep_router.transcript import Transcript
+
+# What piled up behind a slow client goes out in parts, so that no chunk takes long to render.
+MAX_CHUNK_TOKENS = 128
 
 
 class Choice:
@@ -15,6 +20,7 @@ class Choice:
         self._stream = stream
         self._transcript = transcript
         self._finished = False
+        self._backlog: deque[Update] = deque()
 
     def __aiter__(self) -> "Choice":
         return self
@@ -22,7 +28,14 @@ class Choice:
     async def __anext__(self) -> Output:
         if self._finished:
             raise StopAsyncIteration
-        update = await anext(self._stream)
+        if self._backlog:
+            await asyncio.sleep(0)
+            update = self._backlog.popleft()
+        else:
+            update = await anext(self._stream)
+            if len(update.prompt) + len(update.tokens) > MAX_CHUNK_TOKENS:
+                self._backlog.extend(_split(update))
+                update = self._backlog.popleft()
         output = self._transcript.record(update, self._stream.cached_tokens)
         if output.finish:
             # The engine knows nothing of stop strings, and would go on.
@@ -77,6 +90,15 @@ class Generation:
                 raise output
             unfinished -= output.finish is not None
             yield output
+
+
+def _split(update: Update) -> Iterator[Update]:
+    for start in range(0, len(update.prompt), MAX_CHUNK_TOKENS):
+        yield Update(prompt=update.prompt[start : start + MAX_CHUNK_TOKENS])
+    for start in range(0, len(update.tokens), MAX_CHUNK_TOKENS):
+        end = start + MAX_CHUNK_TOKENS
+        reason = update.finish_reason if end >= len(update.tokens) else None
+        yield Update(tokens=update.tokens[start:end], finish_reason=reason)
 
 
 def _join(outputs: list[Output]) -> Output:

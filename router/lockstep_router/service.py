@@ -23,6 +23,8 @@ T = TypeVar("T")
 VERSION = importlib.metadata.version("lockstep")
 # What a template adds to each message, roughly.
 _MESSAGE_CHARACTERS = 32
+# Parsing this many bytes takes about as long as tokenizing one character, or less.
+_PARSED_BYTES_PER_CHARACTER = 16
 
 
 class Service:
@@ -64,10 +66,14 @@ class Service:
             validation.check_prompt(prompt)
         return await self._lanes.run(_size(prompt), lambda: self._tokenizer.encode(prompt))
 
-    async def render(self, outputs: Sequence[Output], job: Callable[[], T]) -> T:
+    async def parse(self, body: bytes, job: Callable[[], T]) -> T:
+        """Runs a job that parses this body, which is slow if it has very many parts."""
+        return await self._lanes.run(len(body) // _PARSED_BYTES_PER_CHARACTER, job)
+
+    async def render(self, request: Request, outputs: Sequence[Output], job: Callable[[], T]) -> T:
         """Runs a job that turns whole outputs into an answer, which is slow if they are long."""
         size = sum(len(output.tokens) + len(output.prompt) for output in outputs)
-        return await self._lanes.run(size, job)
+        return await self._lanes.run(size * (1 + request.top_logprobs), job)
 
     async def close(self, reason: str, grace_seconds: float) -> None:
         """Refuses new requests, and after the grace time fails those that are still open."""

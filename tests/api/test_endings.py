@@ -1,6 +1,7 @@
 """Stalls, failures and the drain: real servers and clients, on an engine that the test controls."""
 
 import asyncio
+import contextlib
 import socket
 import threading
 from types import SimpleNamespace
@@ -110,6 +111,16 @@ def test_a_grpc_client_that_stops_reading_is_dropped_and_told(server, monkeypatc
         list(call)
 
 
+def test_a_backlog_goes_out_in_bounded_chunks_and_whole(server):
+    prompt, tokens = ([ScoredToken(id % 90, -1.0) for id in range(count)] for count in (199, 256))
+    server.engine.script = lambda stream: stream.put(Update(prompt, tokens, FinishReason.LENGTH))
+    request = pb.GenerateRequest(text="a" * 200, prompt_logprobs=True)
+    chunks = list(stub(server).GenerateStream(request))
+    sizes = [(len(c.prompt_tokens), len(c.tokens), c.HasField("finish")) for c in chunks]
+    assert sizes == [(129, 0, False), (71, 0, False), (0, 128, False), (0, 128, True)]
+    assert [token.id for chunk in chunks for token in chunk.tokens] == [t.id for t in tokens]
+
+
 def test_a_body_that_never_arrives_gives_its_place_back(server, monkeypatch):
     monkeypatch.setattr(admission, "STALL_SECONDS", 0.1)
     outcomes = Outcomes(server)
@@ -119,6 +130,14 @@ def test_a_body_that_never_arrives_gives_its_place_back(server, monkeypatch):
     assert outcomes.settled() == {"invalid": 1}
 
 
+@pytest.mark.parametrize("sent", [b"", b"POST /generate HT"])
+def test_a_connection_that_sends_no_request_is_closed(server, monkeypatch, sent):
+    monkeypatch.setattr("lockstep_router.api.http_server.IDLE_SECONDS", 0.1)
+    with connect(server) as client, contextlib.suppress(ConnectionResetError):
+        client.sendall(sent)
+        assert client.recv(1) == b""
+
+
 def test_a_failure_after_the_first_token_reaches_every_kind_of_client(server):
     def script(stream):
         stream.put(Update((), [TOKEN]))
@@ -126,8 +145,8 @@ def test_a_failure_after_the_first_token_reaches_every_kind_of_client(server):
 
     server.engine.script, outcomes = script, Outcomes(server)
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0)
-    chunks = client.completions.create(model="any", prompt="a", n=2, stream=True)
-    assert next(chunks).choices[0].text == "a"
+    chunks = client.chat.completions.create(model="any", **CHAT, n=2, stream=True)
+    assert next(chunks).choices[0].delta.content == "a"
     with pytest.raises(openai.APIError, match="It broke"):
         list(chunks)
     assert post(server, "/v1/completions", prompt="a").status_code == 500

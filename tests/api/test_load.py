@@ -10,6 +10,7 @@ from lockstep_proto.v1 import lockstep_pb2 as pb
 from tests.api.calls import (
     Outcomes,
     answer,
+    events,
     http,
     post,
     samples,
@@ -22,6 +23,8 @@ from tests.support.server import wait_until
 
 ENDLESS = {"prompt": "one", "max_tokens": 60_000, "ignore_eos": True}
 ENDLESS_GRPC = pb.GenerateRequest(text="one", ignore_eos=True)
+# Near the body limit. Long tokens make it quick enough to tokenize for a test.
+HUGE_PROMPT = "<|im_start|>a" * 150_000
 
 
 def assert_clean(server):
@@ -110,22 +113,22 @@ def test_tenfold_overload_by_clients_that_never_read(strict_server):
     assert answer(server, "/v1/completions", prompt="two", seed=1)["choices"] == expected
 
 
-def test_huge_prompts_hold_up_neither_health_nor_small_ones(strict_server):
-    outcomes = Outcomes(strict_server)
+def test_huge_prompts_hold_up_neither_health_nor_a_stream(tiny_server):
+    outcomes = Outcomes(tiny_server)
     with contextlib.ExitStack() as stack:
         huge = [
-            stack.enter_context(send_only(strict_server, "/generate", inputs="one two " * 240_000))
-            for _ in range(7)
+            stack.enter_context(send_only(tiny_server, "/generate", inputs=HUGE_PROMPT))
+            for _ in range(16)
         ]
         wait_until(lambda: select.select(huge, [], [], 0)[0], "the first refusal")
-        assert http.get(f"{strict_server.url}/health").status_code == 200
+        assert http.get(f"{tiny_server.url}/health").status_code == 200
         for prompt in "one", "one two " * 100:
-            assert answer(strict_server, "/v1/completions", prompt=prompt, max_tokens=1)
+            assert events(tiny_server, "/v1/completions", prompt=prompt, max_tokens=3)
         # The order is what counts: those were answered while huge prompts were still waiting.
         answered = select.select(huge, [], [], 0)[0]
         assert len(answered) < len(huge)
         assert {status_of(client) for client in answered} == {422}
-    assert sum(outcomes.settled().values()) == 9
+    assert sum(outcomes.settled().values()) == 18
 
 
 def test_only_successes_have_a_duration_and_no_prompt_is_logged(strict_server):

@@ -6,6 +6,9 @@ import pytest
 from tests.api.calls import answer, events, post
 from tests.support.checkpoints import EOS_ID, REAL_MODEL
 
+# The client marks its method for /v1/completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 HELLO = [{"role": "user", "content": "Hello"}]
 EXACT = {"ignore_eos": True, "return_token_ids": True}
 

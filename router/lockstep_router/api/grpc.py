@@ -98,7 +98,7 @@ class _Lockstep:
             outputs = await generation.collect()
         await write(
             await service.render(
-                outputs, lambda: grpc_messages.from_output(outputs[0], request, service)
+                request, outputs, lambda: grpc_messages.from_output(outputs[0], request, service)
             )
         )
 

@@ -100,7 +100,7 @@ class HttpApp:
         service = self._service
         try:
             with service.admission.admit() as ticket:
-                call = kind(await self._read_body(headers, receive), service)
+                call = await self._parse(kind, await self._read_body(headers, receive))
                 async with service.generate(call.request, ticket) as generation:
                     respond = self._stream if call.streams else self._answer
                     await respond(call, generation, response)
@@ -113,6 +113,9 @@ class HttpApp:
                 retry = isinstance(error, Overloaded | Unavailable)
                 await response.json(status, content, [(b"retry-after", b"1")] if retry else [])
 
+    async def _parse(self, kind: type[Call], body: bytes) -> Call:
+        return await self._service.parse(body, lambda: kind(body, self._service))
+
     async def _stream(self, call: Call, generation: Generation, response: Response) -> None:
         await response.start(200, [*_STREAM_HEADERS, _seed_header(call)])
         unfinished = len(generation.choices)
@@ -124,7 +127,9 @@ class HttpApp:
 
     async def _answer(self, call: Call, generation: Generation, response: Response) -> None:
         outputs = await generation.collect()
-        body = await self._service.render(outputs, lambda: orjson.dumps(call.answer(outputs)))
+        body = await self._service.render(
+            call.request, outputs, lambda: orjson.dumps(call.answer(outputs))
+        )
         await response.whole(200, body, [_seed_header(call)])
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes:

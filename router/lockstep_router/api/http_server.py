@@ -47,6 +47,7 @@ class Connection(HttpToolsProtocol):
 
     handler: asyncio.Task[Any] | None = None
     _stall_timer: asyncio.TimerHandle | None = None
+    _head_timer: asyncio.TimerHandle
     # Bytes received since a request's head was due. None while its body is.
     _head_bytes: int | None = 0
 
@@ -56,10 +57,12 @@ class Connection(HttpToolsProtocol):
         # A send now waits until the kernel has taken all that came before it. So an answer's last
         # send returns, and frees its place, only when none of the answer is left in our memory.
         transport.set_write_buffer_limits(high=0)
+        self._head_timer = self.loop.call_later(IDLE_SECONDS, transport.close)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.handler:
             self.handler.cancel()
+        self._head_timer.cancel()
         self._stop_stall_timer()
         self.app_state = {}
         super().connection_lost(exc)
@@ -71,7 +74,14 @@ class Connection(HttpToolsProtocol):
         if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The URL and headers exceed {MAX_HEAD_BYTES} bytes.")
 
+    def on_message_begin(self) -> None:
+        # uvicorn's own timer runs only from an answer's end to the next byte.
+        self._head_timer.cancel()
+        self._head_timer = self.loop.call_later(IDLE_SECONDS, self.transport.close)
+        super().on_message_begin()
+
     def on_headers_complete(self) -> None:
+        self._head_timer.cancel()
         self._head_bytes = None
         super().on_headers_complete()
 

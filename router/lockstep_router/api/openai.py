@@ -69,7 +69,7 @@ class OpenAiFields(Fields):
         seed = choose_seed(self.seed)
         return Request(
             num_choices=self.n,
-            stop=[self.stop] if isinstance(self.stop, str) and self.stop else self.stop,
+            stop=[self.stop] if isinstance(self.stop, str) and self.stop else list(self.stop),
             ignore_eos=self.ignore_eos,
             # OpenAI's seeds are signed.
             seed=seed + 2**64 if -(2**63) <= seed < 0 else seed,
