@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import median
 from typing import TypeVar
 
+from lockstep_client.errors import LockstepError
 from lockstep_client.load.command import between
 from lockstep_client.workloads import WORKLOADS, Workload
 
@@ -35,7 +36,9 @@ def counted_tokens(workload: Workload) -> int:
 async def tokens_per_second(timer: Timer, workload: Workload) -> float:
     # Decoding alone takes the whole time, less that of a like request for one token.
     first = await timer(replace(workload, output_tokens=(1,))) if workload.name == "single" else 0
-    return counted_tokens(workload) / (await timer(workload) - first)
+    if (whole := await timer(workload)) <= first:
+        raise LockstepError("One token took longer than a whole answer: the machine is too busy.")
+    return counted_tokens(workload) / (whole - first)
 
 
 async def warm_up(timer: Timer, clients: int = 1) -> None:

@@ -7,6 +7,7 @@ and clients, prints the seconds that the job took. A peer pays for no HTTP and n
 """
 
 import json
+import math
 import os
 import random
 import sys
@@ -91,7 +92,8 @@ class LlamaCpp:
             sys.exit(f"The prompts exceed llama.cpp's batch of {_BATCH_TOKENS} tokens.")
         params = self._lib.llama_context_default_params()
         params.n_seq_max, params.n_batch = sequences, _BATCH_TOKENS
-        params.n_ctx = sequences * (prompt + max(new, 256))
+        # The library deals out context in multiples of 256.
+        params.n_ctx = sequences * 256 * math.ceil((prompt + new) / 256)
         params.n_threads = params.n_threads_batch = self._threads
         context = self._lib.llama_init_from_model(self._model, params)
         start = time.perf_counter()

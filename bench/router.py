@@ -2,30 +2,15 @@
 
 import argparse
 import contextlib
-import sys
-from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
-from queue import SimpleQueue
-
-import psutil
 
 from bench import measure
+from bench.instant_router import instant_router
 from bench.measure import ratios, spread
-from bench.models import tiny_model
-from bench.server import ON_LOOPBACK, Server, child, read_line, until
-from lockstep_client.errors import LockstepError
+from bench.server import Server, until
 from lockstep_client.load import command
-from lockstep_client.load.connect import connect
 from lockstep_client.load.target import Request
-from lockstep_launcher import ports
-from lockstep_launcher.children import Child, Inbox, Report, socket_folder
-from lockstep_launcher.handover import to_message
-from lockstep_launcher.host import read_host
-from lockstep_launcher.models import find_models
-from lockstep_launcher.plan import make_plan
-from lockstep_launcher.sources import read_choices
-from lockstep_proto.control_pb2 import FromRouter, GroupUp, RouterStart, ToRouter
 
 OUTPUT_TOKENS = 4096
 FILL_TOKENS = 16_384
@@ -52,43 +37,14 @@ class Window:
     chunks: float
 
 
-@contextlib.asynccontextmanager
-async def router_for(case: Case) -> AsyncIterator[Server]:
-    """Does the launcher's part, with its code, but for another kind of shard."""
-    flags = {
-        "--model-id": tiny_model(),
-        "--num-shard": 1,
-        "--max-batch-size": case.streams,
-        "--max-concurrent-requests": 2 * (case.streams + case.queue),
-        "--max-batch-total-tokens": case.cache,
+def router_for(case: Case) -> contextlib.AbstractAsyncContextManager[Server]:
+    return instant_router(
+        f"--max-batch-size={case.streams}",
+        f"--max-concurrent-requests={2 * (case.streams + case.queue)}",
+        f"--max-batch-total-tokens={case.cache}",
         # So that all streams start within a few steps of each other.
-        "--max-batch-prefill-tokens": FILL_TOKENS,
-        "--log-level": "warning",
-    }
-    choices = read_choices([*ON_LOOPBACK, *(f"{k}={v}" for k, v in flags.items())], {})
-    http, grpc = ports.listen(choices)
-    model, _ = find_models(choices)
-    plan = make_plan(choices, read_host({}), model.config, None)
-    start = RouterStart(settings=to_message(choices, plan, model, None))
-    start.http_socket_fd, start.grpc_socket_fd = http.fileno(), grpc.fileno()
-    inbox: Inbox = SimpleQueue()
-    with contextlib.ExitStack() as stack:
-        address = f"unix:{stack.enter_context(socket_folder())}/shard"
-        shard = stack.enter_context(child(sys.executable, "-m", "bench.instant_shard", address))
-        read_line(shard)
-        others = psutil.Process().children()
-        with http, grpc:
-            router = Child(["lockstep_router"], FromRouter, inbox, [http.fileno(), grpc.fileno()])
-        stack.callback(Child.kill_all, [router])
-        (process,) = set(psutil.Process().children()) - set(others)
-        router.send(ToRouter(start=start))
-        router.send(ToRouter(group_up=GroupUp(addresses=[address])))
-        said = report.message if isinstance(report := inbox.get(), Report) else None
-        if not (isinstance(said, FromRouter) and said.HasField("ready")):
-            raise LockstepError(f"The router did not start: {said or router.describe_exit()}")
-        url = f"http://127.0.0.1:{start.settings.port}"
-        async with connect(url) as target:
-            yield Server(url, target, process, [psutil.Process(shard.pid)])
+        f"--max-batch-prefill-tokens={FILL_TOKENS}",
+    )
 
 
 async def fill_cache(server: Server, case: Case) -> None:

@@ -17,7 +17,7 @@ MEASUREMENTS: dict[Callable[..., Awaitable[None]], dict[str, int | str]] = {
     speed.prefix: {"model": MEDIUM, "rounds": 3, "tokens": 2048},
     speculation.speculation: {"model": LARGE, "draft": SMALL, "rounds": 3, "tokens": 64},
     speculation.speculation_cost: {"model": MEDIUM, "draft": SMALL, "rounds": 3, "tokens": 64},
-    memory.overload: {"admitted": 128, "waves": 6, "seconds": 5},
+    memory.overload: {"admitted": 128, "waves": 4, "seconds": 10},
     memory.peak_memory: {"model": LARGE, "num_shard": 2},
 }
 

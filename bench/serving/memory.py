@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import psutil
 
+from bench.instant_router import instant_router
 from bench.measure import spread
 from bench.models import folder_of, tiny_model
 from bench.server import Server, lockstep
@@ -21,13 +22,12 @@ from lockstep_shard.split import split_model
 
 MIB = 1 << 20
 OVERLOAD = 10
-UNTRAINED = "--allow-untrained-model"
 
 
 async def overload(admitted: int, waves: int, seconds: int) -> None:
     """Router memory and /health latency under tenfold overload by clients that never read."""
-    # A tiny model writes fast enough to fill the sockets of the clients.
-    async with lockstep(tiny_model(), UNTRAINED, "--max-concurrent-requests", admitted) as server:
+    # No real model writes fast enough to fill the clients' sockets in a short run.
+    async with instant_router(f"--max-concurrent-requests={admitted}") as server:
         print(f"Idle: {await _watch(server, 1)}")
         for wave in range(1, waves + 1):
             with ExitStack() as clients:
@@ -69,7 +69,9 @@ async def _watch(server: Server, seconds: float) -> str:
 
 async def peak_memory(model: str, num_shard: int) -> None:
     """Each shard's peak memory once ready, against its slice of the weights."""
-    async with lockstep(tiny_model(), UNTRAINED, "--num-shard", num_shard) as server:
+    async with lockstep(
+        tiny_model(), "--allow-untrained-model", "--num-shard", num_shard
+    ) as server:
         interpreter = min(map(_peak_bytes, server.shards))
     print(f"A shard of a tiny model, which is the interpreter's share: {interpreter / MIB:.0f} MiB")
     config = read_config(folder_of(model))

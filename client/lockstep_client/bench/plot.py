@@ -33,7 +33,7 @@ def _panel(axes: Axes, name: str, measured: list[tuple[Figures, Latency | None]]
         axes.plot(throughput, values, style, label=percentile, markersize=5)
     for run, latency in points:
         place = (run.output_tokens_per_second, 1000 * latency.p99)
-        axes.annotate(run.load, place, (0, 7), textcoords="offset points", ha="center", size=8)
+        axes.annotate(run.load, place, (-4, 6), textcoords="offset points", ha="right", size=8)
     axes.set_xlim(0, 1.12 * max(throughput))
     axes.set_ylim(0, 1150 * max(latency.p99 for _, latency in points))
     axes.spines[["top", "right"]].set_visible(False)
