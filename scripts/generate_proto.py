@@ -18,8 +18,8 @@ def generate(out: Path) -> None:
         ([f"--python_out={out}", f"--mypy_out=quiet:{out}"], sources),
         ([f"--grpc_python_out={out}", f"--mypy_grpc_out=quiet:{out}"], services),
     ]:
-        command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}", *options, *files]
-        subprocess.run(command, check=True, env={**os.environ, "PATH": path})
+        command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}", *options]
+        subprocess.run([*command, *files], check=True, env={**os.environ, "PATH": path})
 
 
 def generated_files(folder: Path) -> dict[Path, bytes]:

@@ -1,6 +1,7 @@
 """The start-up self-test: each op at the model's own shapes, against plain torch and one row
 against many, and the collectives on a known pattern. A shard that fails it does not serve."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -85,7 +86,7 @@ class _SelfTest:
         table = torch.from_numpy(rope_table(config, ROWS))
         positions = torch.arange(ROWS, dtype=torch.int32)
         cos, sin = table[:, None].chunk(2, dim=2)
-        low, high = x.unflatten(1, (heads, -1)).chunk(2, dim=2)
+        low, high = x.view(ROWS, heads, -1).chunk(2, dim=2)
         expected = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).flatten(1)
         self._check(
             "rope", lambda: self._ops.rope(x, table, positions), [x, positions], x, expected
@@ -108,7 +109,7 @@ class _SelfTest:
             ops.attention(queries, cache, dim, batch, group, share.heads.start, out)
 
         read = [head // group - share.kv_heads.start for head in share.heads]
-        q, k, v = (x.unflatten(1, (-1, dim)).transpose(0, 1) for x in (queries, keys, values))
+        q, k, v = (x.view(ROWS, -1, dim).transpose(0, 1) for x in (queries, keys, values))
         mixed = torch.nn.functional.scaled_dot_product_attention(
             q, k[read], v[read], is_causal=True
         )
@@ -148,7 +149,7 @@ class _SelfTest:
 
     def _fill(self, matrix: Tensor, columns: int, x: Tensor, half: int | None) -> Tensor:
         """Gives the matrix random columns, and returns x times those."""
-        values = self._random(PERIOD, x.shape[1]) / x.shape[1] ** 0.5
+        values = self._random(PERIOD, x.shape[1]) / math.sqrt(x.shape[1])
         repeated = values.repeat(8, 1)
         for first in range(0, columns, len(repeated)):
             self._ops.write_columns(matrix, first, repeated[: columns - first], half)

@@ -1,4 +1,4 @@
-"""The shard's gRPC service. gRPC's threads receive and send, so that the step loop only computes."""
+"""The shard's gRPC service. Its threads receive and send, so that the step loop only computes."""
 
 import queue
 import threading

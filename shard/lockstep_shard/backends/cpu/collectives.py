@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
 from lockstep_shard.backends.cpu._kernels import Program, SharedMemoryGroup
 from lockstep_shard.errors import ShardError
@@ -34,7 +35,7 @@ def join(transport: str, folder: Path, rank: int, size: int, spin: bool) -> Coll
     """Blocks until all ranks have come. They meet in a file, so that no port can clash."""
     if size == 1:
         return None
-    store = dist.FileStore(str(folder / "store"), size)
+    store = FileStore(str(folder / "store"), size)
     store.set_timeout(PEER_TIMEOUT)
     if transport == "gloo":
         return Gloo(store, rank, size)
@@ -42,7 +43,7 @@ def join(transport: str, folder: Path, rank: int, size: int, spin: bool) -> Coll
 
 
 class SharedMemory:
-    def __init__(self, store: dist.Store, folder: Path, rank: int, size: int, spin: bool) -> None:
+    def __init__(self, store: Store, folder: Path, rank: int, size: int, spin: bool) -> None:
         if rank == 0:
             store.set("memory", _create_memory(folder))
         with open(store.get("memory"), "r+b") as file:
@@ -82,7 +83,7 @@ def _create_memory(folder: Path) -> str:
 
 
 class Gloo:
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, store: Store, rank: int, size: int) -> None:
         # Otherwise gloo listens on the address of the host's name.
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         dist.init_process_group(

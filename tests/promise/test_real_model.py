@@ -1,0 +1,50 @@
+"""SmolLM2-135M-Instruct on two shards."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from lockstep_client import Client
+from tests.support.checkpoints import REAL_MODEL
+from tests.support.jobs import run_job
+
+QUESTIONS = [
+    "Why do the tides rise and fall twice a day?",
+    "Write a Python function that reverses the words in a sentence.",
+]
+
+
+def test_logprobs_are_closer_to_float32_than_transformers_own_bfloat16(real_server):
+    with Client(real_server.grpc_address) as client:
+        replies = [
+            client.generate(
+                [{"role": "user", "content": question}],
+                max_new_tokens=30,
+                prompt_logprobs=True,
+                top_logprobs=5,
+            )
+            for question in QUESTIONS
+        ]
+    texts = [[*reply.prompt_tokens, *reply.tokens] for reply in replies]
+    ours = torch.tensor([[t.logprob for t in token.top] for text in texts for token in text[1:]])
+    ids = torch.tensor([[t.id for t in token.top] for text in texts for token in text[1:]])
+
+    def reference(dtype):
+        model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=dtype)
+        with torch.no_grad():
+            logits = [model(torch.tensor([[t.id for t in text[:-1]]])).logits[0] for text in texts]
+        return torch.cat(logits).float().log_softmax(1).gather(1, ids)
+
+    exact = reference(torch.float32)
+    our_error, their_error = (ours - exact).abs(), (reference(torch.bfloat16) - exact).abs()
+    print(f"Mean error: Lockstep {our_error.mean():.4f}, transformers {their_error.mean():.4f}")
+    assert our_error.mean() < their_error.mean()
+    assert our_error.max() < their_error.max()
+
+
+def test_answers_are_the_same_alone_and_together(real_server):
+    job = [
+        {"prompt": question, "max_new_tokens": 12, "temperature": temperature, "seed": 5}
+        for question in QUESTIONS
+        for temperature in (0, 1)
+    ]
+    assert run_job(real_server, job, len(job)) == run_job(real_server, job)

@@ -1,0 +1,148 @@
+"""Configs, splits, weight files and rope tables."""
+
+import codecs
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from lockstep_shard.config import ModelConfig, ModelError, read_config
+from lockstep_shard.footprint import page_bytes, weight_bytes
+from lockstep_shard.rope import rope_table
+from lockstep_shard.split import split_model
+from lockstep_shard.weights import Weights
+from tests.shard.harness import cpu_backend
+from tests.support.checkpoints import TINY, build_checkpoint, write_weights
+
+
+def config_of(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(TINY | fields))
+    return read_config(folder)
+
+
+def load(folder, num_shard=1, dtype="bfloat16"):
+    config = read_config(folder)
+    slices = split_model(config, num_shard)
+    return [Weights(cpu_backend(dtype), config, slices, rank, folder) for rank in range(num_shard)]
+
+
+def digest(folder, num_shard=1):
+    return sum(weights.digest for weights in load(folder, num_shard)) % 2**128
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Lockstep has LlamaForCausalLM"),
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope'; Lockstep has default, llama3"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "factor is missing"),
+        ({"rope_scaling": "llama3"}, "rope_scaling must be an object"),
+        ({"attention_bias": True}, "attention_bias is set"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config is set"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"vocab_size": "259"}, "vocab_size must be a positive number, not '259'"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be a whole number up to 1024"),
+        ({"num_key_value_heads": 4}, "6 attention heads do not divide among 4"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused_by_name(tmp_path, fields, cause):
+    with pytest.raises(ModelError, match=f"config.json: .*{cause}"):
+        config_of(tmp_path, **fields)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
+    clean = config_of(tmp_path)
+    text = json.dumps(TINY, indent=2).replace("\n", "\r\n")
+    (tmp_path / "config.json").write_bytes(codecs.encode(text, encoding))
+    assert read_config(tmp_path) == clean
+
+
+@given(data=st.data(), kv_heads=st.integers(1, 8), group=st.integers(1, 8))
+def test_a_split_gives_each_column_to_one_rank(data, kv_heads, group):
+    vocab, hidden, inner = (data.draw(st.integers(1, 5000)) for _ in range(3))
+    heads = kv_heads * group
+    config = ModelConfig(vocab, hidden, inner, 1, heads, kv_heads, 8, 1e-5, 64, True, 1e4, None)
+    slices = split_model(config, data.draw(st.integers(1, heads)))
+    for name, size in {"heads": heads, "vocab": vocab, "hidden": hidden}.items():
+        assert [i for share in slices for i in getattr(share, name)] == list(range(size))
+    assert [i for share in slices for i in share.intermediate] == list(range(inner))
+    for share in slices:
+        assert share.heads and set(share.kv_heads) == {head // group for head in share.heads}
+
+
+def test_the_footprint_is_what_a_shard_allocates(tiny_model):
+    config = read_config(tiny_model)
+    for share, weights in zip(split_model(config, 4), load(tiny_model, 4), strict=True):
+        matrices = [m for x in weights.layers for m in (x.qkv, x.output, x.gate_up, x.down)]
+        held = sum(matrix.nbytes for matrix in [*matrices, weights.embedding, weights.head])
+        assert held == weight_bytes(config, share)
+        page = cpu_backend().kv_cache(config.num_layers, 1, len(share.kv_heads), config.head_dim)
+        assert page.nbytes == page_bytes(config, share)
+
+
+def test_the_digest_follows_the_weights_and_not_the_split_or_the_files(tiny_model, tmp_path):
+    expected = digest(tiny_model)
+    assert [digest(tiny_model, num_shard) for num_shard in (2, 4, 6)] == [expected] * 3
+
+    weights = load_file(tiny_model / "model.safetensors")
+    folder = build_checkpoint(tmp_path, files=3)
+    write_weights(folder, {name: weight.float() for name, weight in weights.items()}, files=3)
+    assert digest(folder) == expected
+    for name, weight in weights.items():
+        swapped = weight[[1, 0, *range(2, len(weight))]]
+        write_weights(folder, weights | {name: swapped}, files=3)
+        assert digest(folder, 2) != expected, name
+
+
+def test_tensors_that_the_model_does_not_use_are_skipped(tiny_model, tmp_path):
+    kinds = [torch.bool, torch.int64, torch.float8_e4m3fn, torch.float64, torch.uint8]
+    extra = {f"a.{kind}": torch.zeros(7).to(kind) for kind in kinds}
+    write_weights(build_checkpoint(tmp_path), load_file(tiny_model / "model.safetensors") | extra)
+    assert digest(tmp_path) == digest(tiny_model)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda weights: weights.pop("lm_head.weight"), "have no tensor lm_head.weight"),
+        (
+            lambda weights: weights.update({"model.norm.weight": torch.ones(3)}),
+            r"model.norm.weight .* has the shape \[3\], but config.json implies \[144\]",
+        ),
+        (
+            lambda weights: weights.update({"model.norm.weight": torch.ones(144).char()}),
+            "is I8; Lockstep reads BF16, F16, F32",
+        ),
+        (lambda weights: weights["lm_head.weight"].mul_(1e9), "too large for torch.float16"),
+    ],
+)
+def test_unusable_weights_are_named(tmp_path, change, cause):
+    weights = load_file(build_checkpoint(tmp_path) / "model.safetensors", backend="pread")
+    change(weights)
+    write_weights(tmp_path, weights)
+    with pytest.raises(ModelError, match=cause):
+        load(tmp_path, dtype="float16")
+
+
+def test_a_truncated_file_is_named(tmp_path):
+    file = build_checkpoint(tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ModelError, match=f"Cannot read the weights in {file}"):
+        load(tmp_path)
+
+
+def test_rope_tables_are_exact_far_out_and_do_not_depend_on_their_length(tmp_path):
+    config = config_of(tmp_path, rope_theta=500_000.0)
+    table = rope_table(config, 131_072)
+    assert np.array_equal(rope_table(config, 5000), table[:5000])
+    for position in (0, 1, 4097, 131_071):
+        angles = [position * 500_000.0 ** (-i / 24) for i in range(0, 24, 2)]
+        expected = [*map(math.cos, angles), *map(math.sin, angles)]
+        assert table[position] == pytest.approx(expected, abs=4e-8)
