@@ -9,6 +9,7 @@ def settings_for(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         grpc_port = free.getsockname()[1]
     limits = {field.name: Limit(value=4096) for field in Limits.DESCRIPTOR.fields}
+    limits["payload_limit"] = Limit(value=1_000_000)
     return Settings(
         model=Model(id="tiny", path=str(folder), vocab_size=259),
         limits=Limits(**limits),

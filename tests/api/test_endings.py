@@ -111,6 +111,16 @@ def test_a_grpc_client_that_stops_reading_is_dropped_and_told(server, monkeypatc
         list(call)
 
 
+def test_a_disconnect_is_noticed_after_a_large_body(server):
+    outcomes = Outcomes(server)
+    # Several sizes, since it matters how large a piece of the body comes last.
+    for size in range(600_000, 1_000_000, 50_000):
+        with send_only(server, "/v1/completions", prompt="a", user="a" * size):
+            wait_until(lambda: server.engine.streams, "the request to reach the engine")
+        wait_until(lambda: not server.engine.streams, "the request to be cancelled")
+    assert outcomes.settled() == {"cancelled": 8}
+
+
 def test_a_backlog_goes_out_in_bounded_chunks_and_whole(server):
     prompt, tokens = ([ScoredToken(id % 90, -1.0) for id in range(count)] for count in (199, 256))
     server.engine.script = lambda stream: stream.put(Update(prompt, tokens, FinishReason.LENGTH))

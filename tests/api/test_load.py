@@ -128,7 +128,8 @@ def test_huge_prompts_hold_up_neither_health_nor_a_stream(tiny_server):
         answered = select.select(huge, [], [], 0)[0]
         assert len(answered) < len(huge)
         assert {status_of(client) for client in answered} == {422}
-    assert sum(outcomes.settled().values()) == 18
+    counts = outcomes.settled()
+    assert (counts["success"], counts["invalid"] + counts["cancelled"]) == (2, 16)
 
 
 def test_only_successes_have_a_duration_and_no_prompt_is_logged(strict_server):
