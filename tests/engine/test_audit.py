@@ -95,23 +95,27 @@ async def test_audits_run_while_the_pool_is_full_and_raise_no_false_alarm():
         assert rig.metric("audit_mismatches_total", kind="canary") == 0
 
 
+@pytest.mark.parametrize("step_seconds", [0.5, 600])
 @asynchronous
-async def test_audits_take_under_one_percent_of_the_time(monkeypatch):
+async def test_audits_take_under_one_percent_but_a_stall_does_not_end_them(
+    monkeypatch, step_seconds
+):
     rests = []
 
     async def rest(self, seconds):
         rests.append(seconds)
-        await asyncio.Event().wait() if len(rests) == 2 else None
+        if len(rests) == 2:
+            await asyncio.Event().wait()
 
     def slow(ranks):
-        ranks[0].tamper = lambda step, result: setattr(result, "seconds", 2.0)
+        ranks[0].tamper = lambda step, result: setattr(result, "seconds", step_seconds)
 
     monkeypatch.setattr("lockstep_router.engine.engine.Engine._rest", rest)
     async with harness(make_settings(), start=False) as rig:
         await rig.start_group(slow)
         await until(lambda: len(rests) == 2)
         assert rig.metric("audit_checks_total", kind="canary") == 1
-        assert min(rests) > 100 * 2.0
+        assert 100 * 0.5 < min(rests) <= max(rests) < 600
 
 
 @asynchronous

@@ -127,10 +127,8 @@ class Scheduler:
                 self.end(sequence.job)
             if update is None or update.tokens or update.prompt:
                 news.append((sequence.job, update))
-        for (check, load), work in zip(plan.checks, works[len(plan.chunks) :], strict=True):
-            check.record(work, results)
-            check.seconds += result.seconds * self._cost.work(load) / self._cost.work(plan.load)
-            self._retire_if_done(check)
+        if plan.checks:
+            self._record_checks(plan, works[len(plan.chunks) :], results)
         learn(passes, result.seconds)
         return news
 
@@ -228,6 +226,17 @@ class Scheduler:
             check.add_work(step, count, check.sequence_id or next(self._ids))
             added.append((check, load))
         return added
+
+    def _record_checks(
+        self, plan: _Plan, works: list[WorkResult], results: list[StepResult]
+    ) -> None:
+        # A stall of the whole machine is not the audit's doing, and must not put off the next one.
+        expected = self._cost.seconds(plan.load.tokens, plan.load.attended)
+        seconds = min(results[0].seconds, 2 * expected)
+        for (check, load), work in zip(plan.checks, works, strict=True):
+            check.record(work, results)
+            check.seconds += seconds * self._cost.work(load) / self._cost.work(plan.load)
+            self._retire_if_done(check)
 
     def _retire_if_done(self, check: Check) -> None:
         if check.done:
