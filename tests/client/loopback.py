@@ -17,11 +17,12 @@ class Loopback:
     logprobs_change_at: int | None = None
     cache_corrupts: bool = False
     weights: str = "a"
-    # Fields that get a 400, fields that are dropped in silence, and routes that get a 404.
+    # Fields that are refused, fields that are dropped in silence, and routes that get a 404.
     refuses: tuple = ()
     ignores: tuple = ()
     lacks: tuple = ()
     takes_ids: bool = True
+    refusal_status: int = 400
     context: int | None = 400
     key: str | None = None
     # Given a request's body, a status to fail it with, or "cut" to end its stream early.
@@ -108,9 +109,9 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path in loopback.lacks:
             return self._refuse(404, "No such route")
         if body.keys() & set(loopback.refuses):
-            return self._refuse(400, "Unknown field")
+            return self._refuse(loopback.refusal_status, "Unknown field")
         if isinstance(body.get("prompt"), list) and not loopback.takes_ids:
-            return self._refuse(422, "The prompt must be a string")
+            return self._refuse(loopback.refusal_status, "The prompt must be a string")
         if (failure := loopback.fails(body)) and failure != "cut":
             return self._refuse(failure, "Out of luck \x1b[2J")
         loopback.bodies.append(body)

@@ -1,5 +1,4 @@
 import asyncio
-import queue
 import subprocess
 import sys
 import threading
@@ -80,16 +79,16 @@ class Stalling(LockstepServicer):
     """Does on demand what the real server does only by chance of timing."""
 
     def __init__(self):
-        self.cancelled = queue.SimpleQueue()
+        self.cancelled = threading.Event()
 
     def Generate(self, request, context):
         context.abort(grpc.StatusCode[request.text], "the cause")
 
     def GenerateStream(self, request, context):
-        ended = threading.Event()
-        context.add_callback(ended.set)
+        if not context.add_callback(self.cancelled.set):
+            return
         yield from (GenerateResponse(), GenerateResponse(text="first"))
-        self.cancelled.put(ended.wait(30))
+        self.cancelled.wait()
 
 
 @pytest.fixture
@@ -108,7 +107,7 @@ def test_keep_alives_are_hidden_and_leaving_a_stream_cancels_it(stalling):
         for message in stream:
             assert message.text == "first"
             break
-        assert stalling.cancelled.get(timeout=60)
+        assert stalling.cancelled.wait(60)
 
 
 def test_leaving_an_async_stream_cancels_it(stalling):
@@ -118,7 +117,7 @@ def test_leaving_an_async_stream_cancels_it(stalling):
             async for message in stream:
                 assert message.text == "first"
                 break
-            return await asyncio.to_thread(stalling.cancelled.get, timeout=60)
+            return await asyncio.to_thread(stalling.cancelled.wait, 60)
 
     assert asyncio.run(leave())
 

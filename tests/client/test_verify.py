@@ -98,8 +98,9 @@ def test_a_server_with_nothing_but_plain_chat_can_be_checked(verify):
         assert words in output
 
 
-def test_only_the_refused_fields_are_left_out(verify):
-    with Loopback(refuses=("cache_salt",), takes_ids=False) as server:
+@pytest.mark.parametrize("code", [422, 500])
+def test_only_the_refused_fields_are_left_out(verify, code):
+    with Loopback(refuses=("cache_salt",), takes_ids=False, refusal_status=code) as server:
         status, output = verify(server.url)
     assert status == 0, output
     assert "left out: cache_salt." in output

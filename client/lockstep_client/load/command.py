@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import os
 import resource
 import secrets
@@ -67,6 +68,9 @@ def between(least: Number, most: Number) -> Callable[[str], Number]:
 
 def run(command: Coroutine[None, None, int]) -> int:
     _allow_many_sockets()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A report quotes tokens, which may have no form in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return uvloop.run(command)
     except LockstepError as error:

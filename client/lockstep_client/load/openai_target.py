@@ -8,7 +8,13 @@ from typing import Any, Self
 import aiohttp
 import orjson
 
-from lockstep_client.errors import InvalidRequest, LockstepError, Overloaded, Unavailable
+from lockstep_client.errors import (
+    GenerationFailed,
+    InvalidRequest,
+    LockstepError,
+    Overloaded,
+    Unavailable,
+)
 from lockstep_client.load.openai_stream import error_message, read_stream
 from lockstep_client.load.prompts import random_words
 from lockstep_client.load.target import COMMON_VOCAB_SIZE, Prompt, Reply, Request, ServerInfo
@@ -75,6 +81,8 @@ class OpenAITarget:
             "temperature": request.temperature,
             "stream": True,
             "logprobs": True if chat else 1,
+            # Without this, some servers give no logprobs in chat.
+            "top_logprobs": 1 if chat and "logprobs" not in self.info.refused else None,
             "seed": request.seed,
             "stream_options": {"include_usage": True},
             "return_token_ids": True,
@@ -130,7 +138,8 @@ class OpenAITarget:
     async def _accepts(self, prompt: Prompt) -> bool:
         try:
             await self._probe(prompt)
-        except InvalidRequest:
+        except (InvalidRequest, GenerationFailed):
+            # Some servers answer what they cannot parse with a 500, or inside the stream.
             return False
         return True
 
@@ -161,6 +170,7 @@ def _refusal(url: str, status: int, body: Any) -> LockstepError:
         404: NotFound,
         422: InvalidRequest,
         429: Overloaded,
+        500: GenerationFailed,
         503: Unavailable,
     }
     return kinds.get(status, LockstepError)(message)

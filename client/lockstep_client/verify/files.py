@@ -175,7 +175,7 @@ def _check_request(request: Request) -> None:
 
 
 def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
+    return isinstance(value, list) and all(isinstance(m, dict) and m.get("role") for m in value)
 
 
 def _whole(value: Any) -> Any:
