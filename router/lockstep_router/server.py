@@ -45,7 +45,7 @@ async def serve(
     gc.freeze()
     gc.enable()
     listener = socket.socket(fileno=start.http_socket_fd)
-    http = asyncio.create_task(HttpServer(HttpApp(service)).serve([listener]))
+    http = asyncio.create_task(HttpServer(HttpApp(service), listener).serve())
     engine = asyncio.create_task(service.engine.run())
     control = asyncio.create_task(_follow_launcher(service, _on_loop(inbox)))
     done, _ = await asyncio.wait([http, engine, control], return_when=asyncio.FIRST_COMPLETED)

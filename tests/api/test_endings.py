@@ -66,13 +66,13 @@ def server(byte_tokenizer, tiny_model):
     thread.start()
     settings, listener = settings_for(tiny_model), socket.create_server(("127.0.0.1", 0))
     service = Service(settings, byte_tokenizer, engine, CollectorRegistry())
-    http_server = HttpServer(HttpApp(service))
+    http_server = HttpServer(HttpApp(service), listener)
 
     def start(coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
     grpc_server = start(start_grpc(service)).result()
-    serving = start(http_server.serve([listener]))
+    serving = start(http_server.serve())
     yield SimpleNamespace(
         url=f"http://127.0.0.1:{listener.getsockname()[1]}",
         grpc_address=f"127.0.0.1:{settings.grpc_port}",
@@ -86,6 +86,7 @@ def server(byte_tokenizer, tiny_model):
     serving.result()
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
+    listener.close()
 
 
 @pytest.mark.parametrize("stream", [False, True])

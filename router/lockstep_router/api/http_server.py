@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import socket
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -10,13 +12,16 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from lockstep_router import admission
 
+logger = logging.getLogger(__name__)
+
 MAX_HEAD_BYTES = 65_536
+ACCEPTS_AT_ONCE = 256
 # Longer than the 60 seconds of common load balancers, which must be the first to close.
 IDLE_SECONDS = 75
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
+    def __init__(self, app: Callable[..., Awaitable[None]], listener: socket.socket) -> None:
         config = uvicorn.Config(
             app,
             http=Connection,
@@ -32,6 +37,44 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)
+        self._listener = listener
+        self._connecting: set[asyncio.Task[Any]] = set()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        self._listener.setblocking(False)
+        self._listen()
+
+    def _listen(self) -> None:
+        asyncio.get_running_loop().add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        """uvloop would accept one client for each turn of the loop. Under load a turn is long, and
+        a health probe would wait seconds behind a burst of clients."""
+        loop = asyncio.get_running_loop()
+        for _ in range(ACCEPTS_AT_ONCE):
+            try:
+                client, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:
+                logger.warning("Accepting no HTTP clients for a second: %s.", error.strerror)
+                loop.remove_reader(self._listener)
+                loop.call_later(1, self._listen)
+                return
+            task = loop.create_task(self._connect(client))
+            self._connecting.add(task)
+            task.add_done_callback(self._connecting.discard)
+
+    async def _connect(self, client: socket.socket) -> None:
+        try:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: Connection(self.config, self.server_state, app_state={}), client
+            )
+        except OSError:
+            # The client has gone already.
+            client.close()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
