@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 import threading
+import weakref
 from types import SimpleNamespace
 
 import grpc
@@ -78,6 +80,7 @@ def server(byte_tokenizer, tiny_model):
         grpc_address=f"127.0.0.1:{settings.grpc_port}",
         service=service,
         engine=engine,
+        connections=http_server.server_state.connections,
         start=start,
         call=loop.call_soon_threadsafe,
     )
@@ -120,6 +123,19 @@ def test_a_disconnect_is_noticed_after_a_large_body(server):
             wait_until(lambda: server.engine.streams, "the request to reach the engine")
         wait_until(lambda: not server.engine.streams, "the request to be cancelled")
     assert outcomes.settled() == {"cancelled": 8}
+
+
+def test_a_connection_that_was_reset_is_freed(server):
+    with send_only(server, "/generate") as client:
+        assert status_of(client) == 422
+        (connection,) = map(weakref.ref, server.connections)
+
+    def is_freed():
+        gc.collect()
+        return connection() is None
+
+    # Closing a socket with unread data resets it. The wait is shorter than any idle timer.
+    wait_until(is_freed, "the connection to be freed", seconds=60)
 
 
 def test_a_backlog_goes_out_in_bounded_chunks_and_whole(server):

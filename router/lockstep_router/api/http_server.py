@@ -107,6 +107,9 @@ class Connection(HttpToolsProtocol):
             self.handler.cancel()
         self._head_timer.cancel()
         self._stop_stall_timer()
+        # After a reset, uvicorn would leave this timer to keep the connection in memory.
+        if self.timeout_keep_alive_task:
+            self.timeout_keep_alive_task.cancel()
         self.app_state = {}
         super().connection_lost(exc)
 
