@@ -89,8 +89,16 @@ struct Run {
     std::vector<Draw> draws;
     const TokenValue bias{3, 1.5f};
     for (int row = 0; row < kRows; ++row) {
-      const Sampling sampling{float(row % 4), uint32_t(row % 50), row % 3 ? 0.9f : 1.0f, 0.01f, 1.1f,
-                              0.2f, 0.1f, uint64_t(row), 0, row / 2};
+      const Sampling sampling{float(row % 4),
+                              uint32_t(row % 50),
+                              row % 3 ? 0.9f : 1.0f,
+                              0.01f,
+                              1.1f,
+                              0.2f,
+                              0.1f,
+                              uint64_t(row),
+                              0,
+                              row / 2};
       draws.push_back({sampling, &bias, 1, tokens.data(), row, {-1, 0}, &results[3 * row], 2});
     }
     kernels.sample(pool, rows(wide, kVocab), draws.data(), kRows);

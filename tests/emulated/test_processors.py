@@ -38,11 +38,16 @@ def expected(native):
     return checksum
 
 
-@pytest.mark.parametrize(
-    ("processor", "names"), [("Nehalem", ["portable"]), ("Haswell", ["avx2", "portable"])]
-)
-def test_older_x86(native, expected, processor, names):
-    assert checksums("qemu-x86_64", "-cpu", processor, native) == dict.fromkeys(names, expected)
+def test_x86_without_avx(native, expected):
+    assert checksums("qemu-x86_64", "-cpu", "Nehalem", native) == {"portable": expected}
+
+
+def test_x86_without_avx512(native, expected):
+    found = checksums("qemu-x86_64", "-cpu", "Haswell", native)
+    # QEMU flushes denormals in float16 conversions, which processors do not. So for AVX2 only the
+    # bfloat16 half is compared here, and the other where it runs natively.
+    assert found.pop("avx2")[:16] == expected[:16]
+    assert found == {"portable": expected}
 
 
 def test_arm(tmp_path, expected):

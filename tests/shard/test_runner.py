@@ -152,4 +152,4 @@ def test_the_bits_are_those_of_this_arithmetic_version(tmp_path):
         prompt = list(hashlib.shake_128(b"prompt").digest(300))
         for token in Harness(tmp_path, dtype=dtype).generate([prompt], 30, **SEEDED)[0]:
             digest.update(np.float32([token.id, token.logprob, *token.top_logprobs]).tobytes())
-    assert (ARITHMETIC_VERSION, digest.hexdigest()[:16]) == (1, "GOLDEN")
+    assert (ARITHMETIC_VERSION, digest.hexdigest()[:16]) == (1, "8816e2f1b2509288")

@@ -51,7 +51,8 @@ void store_kv(ThreadPool& pool, const StoreKv& op, int rows) {
   constexpr Half kExponent = F == Format::bfloat16 ? 0x7F80 : 0x7C00;
   const int head_dim = op.cache.head_dim;
   for_each_row(pool, rows, [&](int row) {
-    const int page = op.batch.positions[row] / kPageSize, slot = op.batch.positions[row] % kPageSize;
+    const int page = op.batch.positions[row] / kPageSize,
+              slot = op.batch.positions[row] % kPageSize;
     const bool last = row + 1 == rows || op.batch.page_tables[row + 1] != op.batch.page_tables[row];
     for (int head = 0; head < op.cache.heads; ++head) {
       const HeadCache cache(op.cache, op.batch, row, head);
@@ -79,18 +80,29 @@ struct RunningSoftmax {
   float maximum = -kInfinity;
 };
 
-// Turns a query's scores for one span into 16-bit weights, and rescales what it has summed so far.
-template <Format F>
-INLINE void weigh_span(float* scores, int visible, int size, float scale, RunningSoftmax& softmax,
-                       float* sums, int depth, Operand<F>* weights, int height) {
-  for (int i = visible; i < size; ++i) scores[i] = -kInfinity;
-  LaneSums denominator = softmax.denominator;
-  if (const float highest = maximum(scores, size); highest > softmax.maximum) {
-    const Floats shrink = exp2(splat((softmax.maximum - highest) * scale));
-    for (Floats& vector : denominator.vectors) vector *= shrink;
-    for (int i = 0; i < depth; i += kLanes) store(sums + i, load(sums + i) * shrink);
-    softmax.maximum = highest;
+// The highest of a query's visible scores. The others become minus infinity.
+INLINE float mask_and_maximum(float* scores, int visible, int size) {
+  for (int i = visible / kLanes * kLanes; i < size; i += kLanes) {
+    store(scores + i, counting_from(i) < visible ? load(scores + i) : splat(-kInfinity));
   }
+  return maximum(scores, size);
+}
+
+// Rescales what a query has summed so far, if it has met a higher score.
+INLINE void raise_maximum(RunningSoftmax& softmax, float highest, float scale, float* sums,
+                          int depth) {
+  if (highest <= softmax.maximum) return;
+  const Floats shrink = exp2(splat((softmax.maximum - highest) * scale));
+  for (Floats& vector : softmax.denominator.vectors) vector *= shrink;
+  for (int i = 0; i < depth; i += kLanes) store(sums + i, load(sums + i) * shrink);
+  softmax.maximum = highest;
+}
+
+// Turns a query's scores into 16-bit weights, as one row of a tile's operands.
+template <Format F>
+INLINE void weigh(const float* scores, int size, float scale, RunningSoftmax& softmax,
+                  Operand<F>* weights, int height) {
+  LaneSums denominator = softmax.denominator;
   const float highest = softmax.maximum;
   denominator.add(size, [&](int i) {
     const Floats exact = exp2((load(scores + i) - highest) * scale);
@@ -111,6 +123,7 @@ INLINE void weigh_span(float* scores, int visible, int size, float scale, Runnin
 // The queries of some rows of one sequence, in some heads that read the same KV head.
 struct AttentionTask {
   int first_row, rows, first_head, heads, kv_head;
+  int last_row() const { return first_row + rows - 1; }
   int row(int query) const { return first_row + query / heads; }
   int head(int query) const { return first_head + query % heads; }
 };
@@ -118,11 +131,11 @@ struct AttentionTask {
 template <Format F>
 struct AttentionState {
   const Attention& op;
-  const AttentionTask task;
+  const AttentionTask task, next_task;
   const Tiling tiling{task.rows * task.heads};
   const HeadCache cache{op.cache, op.batch, task.first_row, task.kv_head};
   const int head_dim = op.cache.head_dim, depth = padded(head_dim);
-  const int last_position = op.batch.positions[task.first_row + task.rows - 1];
+  const int last_position = op.batch.positions[task.last_row()];
   const float scale = kLog2E / __builtin_sqrtf(float(head_dim));
   RunningSoftmax* const softmax = static_cast<RunningSoftmax*>(
       thread_scratch(tiling.rows * (sizeof(RunningSoftmax) + 2 * depth * sizeof(float))));
@@ -137,7 +150,8 @@ struct AttentionState {
         Half rounded[kBlock];
         round_chunk<F>(query, head_dim, chunk, rounded);
         Operand<F>* to = queries + first * depth + operand_index(height, i, chunk * kBlock);
-        for (int k = 0; k < kBlock; k += kLanes) store_operands<F>(to + k, load<Halves>(rounded + k));
+        for (int k = 0; k < kBlock; k += kLanes)
+          store_operands<F>(to + k, load<Halves>(rounded + k));
       }
       softmax[first + i] = RunningSoftmax{};
     }
@@ -161,17 +175,26 @@ struct AttentionState {
       auto source_of = [=](int chunk) {
         return Source{blocks + chunk * kBlockSize, blocks + ahead + chunk * kBlockSize, 128};
       };
-      multiply_tile<F>(height, queries + first * depth, depth / 2, source_of, &scores[0][key], kSpan,
-                       false);
+      multiply_tile<F>(height, queries + first * depth, depth / 2, source_of, &scores[0][key],
+                       kSpan, false);
     }
+    float highest[kTileRows];
+    for (int i = 0; i < height; ++i)
+      highest[i] = mask_and_maximum(scores[i], visible(i), padded(keys));
+    for (int i = 0; i < height; ++i)
+      raise_maximum(softmax[first + i], highest[i], scale, sums + (first + i) * depth, depth);
     for (int i = 0; i < height; ++i) {
-      weigh_span<F>(scores[i], visible(i), padded(keys), scale, softmax[first + i],
-                    sums + (first + i) * depth, depth, weights + i * kBlock, height);
+      weigh<F>(scores[i], padded(keys), scale, softmax[first + i], weights + i * kBlock, height);
     }
+    const bool last = span_start + kSpan > last_position;
+    const AttentionTask& next = last ? next_task : task;
+    const HeadCache next_cache(op.cache, op.batch, next.first_row, next.kv_head);
+    const int next_page = last ? 0 : first_page + kSpan / kPageSize;
+    const int last_page = op.batch.positions[next.last_row()] / kPageSize;
     for (int chunk = 0; chunk < cache.chunks; ++chunk) {
-      auto source_of = [=, cache = cache, last_page = last_position / kPageSize](int page) {
-        const int next = min(last_page, first_page + page + kSpan / kPageSize);
-        return Source{cache.values(first_page + page, chunk), cache.keys(next, chunk), 128};
+      auto source_of = [=, cache = cache](int page) {
+        return Source{cache.values(first_page + page, chunk),
+                      next_cache.keys(min(last_page, next_page + page), chunk), 128};
       };
       multiply_tile<F>(height, weights, divide_up(keys, 2), source_of,
                        sums + first * depth + chunk * kBlock, depth, true);
@@ -214,11 +237,14 @@ void attention(ThreadPool& pool, const Attention& op, int rows) {
       const int first_head = max(0, kv_head * op.group - op.group_start);
       const int end_head = min(heads, (kv_head + 1) * op.group - op.group_start);
       for (int row = start; row < end; row += task_rows) {
-        tasks[count++] = {row, min(task_rows, end - row), first_head, end_head - first_head, kv_head};
+        tasks[count++] = {row, min(task_rows, end - row), first_head, end_head - first_head,
+                          kv_head};
       }
     }
   }
-  pool.parallel_for(count, [&](int task) { AttentionState<F>{op, tasks[task]}.run(); });
+  pool.parallel_for(count, [&](int task) {
+    AttentionState<F>{op, tasks[task], tasks[min(task + 1, count - 1)]}.run();
+  });
 }
 
 }  // namespace

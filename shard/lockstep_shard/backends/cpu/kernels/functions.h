@@ -13,7 +13,15 @@ INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int size, int unit) { return (size + unit - 1) / unit; }
 INLINE int padded(int size) { return divide_up(size, kBlock) * kBlock; }
-INLINE Floats clamp(Floats x, float size) { return at_most(at_least(x, splat(-size)), splat(size)); }
+INLINE Floats clamp(Floats x, float size) {
+  return at_most(at_least(x, splat(-size)), splat(size));
+}
+
+INLINE Ints counting_from(int first) {
+  Ints lanes;
+  UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  return lanes + first;
+}
 
 template <Format F>
 constexpr float kLargest = F == Format::bfloat16 ? 0x1.FEp127f : 65504.0f;

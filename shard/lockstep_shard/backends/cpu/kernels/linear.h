@@ -12,7 +12,6 @@ namespace {
 constexpr int kBandTiles = 96 / kTileRows;
 constexpr int kStretchChunks = 32;
 constexpr int kTaskPanels = 4;
-constexpr int kPrefetchBytes = 4096;
 
 template <Format F>
 void pack(Matrix matrix, const int32_t* columns, Rows<Half> source, int rows) {
@@ -43,10 +42,20 @@ void write_output(const Linear& op, int row, int panel, const float* sums) {
       break;
     case Linear::Output::gated:
       for (int i = 0; i < kGates; i += kLanes) {
-        store(halves + panel * kGates + i, narrow<F>(silu(load(sums + i)) * load(sums + kGates + i)));
+        store(halves + panel * kGates + i,
+              narrow<F>(silu(load(sums + i)) * load(sums + kGates + i)));
       }
       break;
   }
+}
+
+// A lone tile waits for memory, which is faster when read in many places at once. So while one
+// window of the weights is multiplied, the next is prefetched in 16 streams.
+INLINE Source streamed(const Half* block, int height) {
+  const uintptr_t window = height <= 6 ? 64 << 10 : 32 << 10, address = uintptr_t(block);
+  const uintptr_t offset = address & (window - 1);
+  return {block, reinterpret_cast<void*>(address - offset + window + offset / kPairs),
+          int(window / kPairs)};
 }
 
 template <Format F>
@@ -56,6 +65,7 @@ void linear_task(const Linear& op, const Operand<F>* x, Tiling tiling, int first
   const int chunks = op.weight.chunks, tiles = end_tile - first_tile;
   const int first_row = tiling.start(first_tile);
   const int stretch = tiles == 1 ? chunks : divide_up(chunks, divide_up(chunks, kStretchChunks));
+  const int share = divide_up(2 * kBlock, tiles);
   auto blocks_at = [&](int panel, int chunk) {
     return op.weight.blocks + (ptrdiff_t(panel) * chunks + chunk) * kBlockSize;
   };
@@ -65,18 +75,17 @@ void linear_task(const Linear& op, const Operand<F>* x, Tiling tiling, int first
     const bool last = start + length == chunks;
     for (int panel = first_panel; panel < end_panel; ++panel) {
       const Half* blocks = blocks_at(panel, start);
-      // A lone tile prefetches just ahead of itself. Several share the blocks that come next.
-      const Half* next = tiles == 1              ? blocks + kPrefetchBytes / sizeof(Half)
-                         : panel + 1 < end_panel ? blocks_at(panel + 1, start)
-                         : last                  ? blocks_at(end_panel, 0)
-                                                 : blocks_at(first_panel, start + length);
-      const int share = divide_up(2 * kBlock, tiles);
+      const Half* next = panel + 1 < end_panel ? blocks_at(panel + 1, start)
+                         : last                ? blocks_at(end_panel, 0)
+                                               : blocks_at(first_panel, start + length);
       for (int tile = first_tile; tile < end_tile; ++tile) {
         const int row = tiling.start(tile), height = tiling.height(tile);
+        // Several tiles each prefetch a share of the blocks that come next.
         const Half* ahead = next + (tile - first_tile) * length * kPairs * share;
         auto source_of = [=](int chunk) {
-          return Source{blocks + chunk * kBlockSize, ahead + chunk * kPairs * share,
-                        share * int(sizeof(Half))};
+          const Half* block = blocks + chunk * kBlockSize;
+          if (tiles == 1) return streamed(block, height);
+          return Source{block, ahead + chunk * kPairs * share, share * int(sizeof(Half))};
         };
         auto* tile_sums = &sums[panel - first_panel][row - first_row];
         multiply_tile<F>(height, x + (ptrdiff_t(row) * chunks + start * height) * kBlock,
@@ -106,8 +115,8 @@ void linear(ThreadPool& pool, const Linear& op, int rows) {
   // Small tasks even out the threads' loads. Larger ones pay only where a task must reload its
   // band's operands, because they do not all fit in the cache.
   const int bands = divide_up(tiling.count, kBandTiles);
-  const bool reloads = min(rows, kBandTiles * kTileRows) * depth >
-                       kBandTiles * kTileRows * kStretchChunks * kBlock;
+  const bool reloads =
+      min(rows, kBandTiles * kTileRows) * depth > kBandTiles * kTileRows * kStretchChunks * kBlock;
   const int width = reloads ? max(1, min(kTaskPanels, bands * panels / (6 * pool.size()))) : 1;
   const int groups = divide_up(panels, width);
   pool.parallel_for(bands * groups, [&](int task) {

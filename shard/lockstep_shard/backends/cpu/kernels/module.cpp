@@ -83,15 +83,22 @@ struct Sampler {
 
 using Scored = std::tuple<int, float, std::vector<int>, std::vector<float>>;
 
-std::vector<Scored> sample(Device& device, const Array& logits,
-                           const std::vector<std::tuple<const Sampler*, Indices, int, int>>& asked) {
+std::vector<Scored> sample(
+    Device& device, const Array& logits,
+    const std::vector<std::tuple<const Sampler*, Indices, int, int>>& asked) {
   const Rows<float> rows = rows_of<float>(logits);
   std::vector<Draw> draws;
   std::vector<std::vector<TokenValue>> tops;
   for (const auto& [sampler, tokens, given, num_top] : asked) {
     std::vector<TokenValue>& top = tops.emplace_back(std::min(num_top, rows.width));
-    draws.push_back({sampler->sampling, sampler->bias.data(), int(sampler->bias.size()),
-                     tokens.data(), int(tokens.size()), {given, 0}, top.data(), int(top.size())});
+    draws.push_back({sampler->sampling,
+                     sampler->bias.data(),
+                     int(sampler->bias.size()),
+                     tokens.data(),
+                     int(tokens.size()),
+                     {given, 0},
+                     top.data(),
+                     int(top.size())});
   }
   {
     nb::gil_scoped_release released;
@@ -131,10 +138,11 @@ void bind_program(nb::module_& module) {
   program.def("embed", [](Program& p, Indices tokens, Array table, int first, int ids, Array out) {
     p.add(&Kernels::embed, {p.indices(tokens), p.matrix(table), first, ids, p.rows<Half>(out)});
   });
-  program.def("add_norm", [](Program& p, Array sum, Array delta, Array weight, float eps, Array out) {
-    p.add(&Kernels::add_norm, {p.rows<float>(sum), p.rows<Half>(delta), p.rows<float>(weight)[0],
-                               eps, p.rows<Half>(out)});
-  });
+  program.def("add_norm",
+              [](Program& p, Array sum, Array delta, Array weight, float eps, Array out) {
+                p.add(&Kernels::add_norm, {p.rows<float>(sum), p.rows<Half>(delta),
+                                           p.rows<float>(weight)[0], eps, p.rows<Half>(out)});
+              });
   program.def("linear", [](Program& p, Array x, Array weight, bool gated, Array out) {
     const auto plain = out.itemsize() == 4 ? Linear::Output::float32 : Linear::Output::half;
     p.add(&Kernels::linear, {p.rows<Half>(x), p.matrix(weight),
@@ -188,14 +196,15 @@ NB_MODULE(_kernels, module) {
   });
 
   nb::class_<Sampler>(module, "Sampler")
-      .def("__init__", [](Sampler* self, float temperature, uint32_t top_k, float top_p, float min_p,
-                          float repetition, float frequency, float presence, uint64_t seed,
-                          uint32_t choice_index, int prompt_length, std::map<int, float> bias) {
-        new (self) Sampler{{temperature, top_k, top_p, min_p, repetition, frequency, presence, seed,
-                            choice_index, prompt_length},
-                           {}};
-        for (auto [id, value] : bias) self->bias.push_back({id, value});
-      });
+      .def("__init__",
+           [](Sampler* self, float temperature, uint32_t top_k, float top_p, float min_p,
+              float repetition, float frequency, float presence, uint64_t seed,
+              uint32_t choice_index, int prompt_length, std::map<int, float> bias) {
+             new (self) Sampler{{temperature, top_k, top_p, min_p, repetition, frequency, presence,
+                                 seed, choice_index, prompt_length},
+                                {}};
+             for (auto [id, value] : bias) self->bias.push_back({id, value});
+           });
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, bool, int, bool>())

@@ -19,12 +19,6 @@ struct Candidate {
   }
 };
 
-INLINE Ints ids_from(int first) {
-  Ints ids;
-  UNROLL for (int i = 0; i < kLanes; ++i) ids[i] = i;
-  return ids + first;
-}
-
 int argmax(const float* row, int size) {
   const float highest = maximum(row, size);
   int id = 0;
@@ -134,7 +128,8 @@ INLINE Floats gumbel(uint64_t key, Ints ids) {
 int choose(const Draw& draw, const float* raw, int vocab) {
   const Sampling& s = draw.sampling;
   const int size = padded(vocab);
-  auto* logits = static_cast<float*>(thread_scratch(size * (2 * sizeof(float) + sizeof(Candidate))));
+  auto* logits =
+      static_cast<float*>(thread_scratch(size * (2 * sizeof(float) + sizeof(Candidate))));
   float* scratch = logits + size;
   std::memcpy(logits, raw, size * sizeof(float));
   apply_penalties(draw, logits, vocab, reinterpret_cast<int32_t*>(scratch));
@@ -151,7 +146,7 @@ int choose(const Draw& draw, const float* raw, int vocab) {
   constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
   const uint64_t key = mix(mix(s.seed + kOdd) + (uint64_t(s.choice_index) << 32 | draw.num_tokens));
   for (int i = 0; i < size; i += kLanes) {
-    const Ints ids = ids_from(i);
+    const Ints ids = counting_from(i);
     const Floats logit = load(logits + i), scaled = (logit - highest) / s.temperature;
     const Ints ranked = (logit > last.logit) | ((logit == last.logit) & (ids <= last.id));
     store(logits + i, ranked & (scaled >= least) ? scaled + gumbel(key, ids) : splat(-kInfinity));
@@ -176,7 +171,8 @@ void sample_row(float* logits, int vocab, Draw& draw) {
   const float log_total = log(splat(odds.total()))[0];
   draw.chosen.value = logits[draw.chosen.id] - highest - log_total;
   find_top(logits, vocab, draw.top, draw.num_top);
-  for (int i = 0; i < draw.num_top; ++i) draw.top[i].value = draw.top[i].value - highest - log_total;
+  for (int i = 0; i < draw.num_top; ++i)
+    draw.top[i].value = draw.top[i].value - highest - log_total;
 }
 
 void sample(ThreadPool& pool, Rows<float> logits, Draw* draws, int rows) {

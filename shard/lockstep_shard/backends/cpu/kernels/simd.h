@@ -61,6 +61,24 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// sum = fma(splat(value), weights, sum). Written out for x86, where compilers would otherwise
+// shuffle a tile's sums between registers. With `folded`, the instruction loads the value itself,
+// which takes a load for each use but saves an instruction.
+INLINE void add_product(Floats& sum, const float& value, Floats weights,
+                        [[maybe_unused]] bool folded) {
+#if defined(__AVX512F__)
+  if (folded) {
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(value));
+    return;
+  }
+#endif
+#if defined(__AVX2__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(splat(value)));
+#else
+  sum = fma(splat(value), weights, sum);
+#endif
+}
+
 // Both give `x` if it is NaN.
 INLINE Floats at_least(Floats x, Floats bound) {
 #if defined(__AVX512F__)

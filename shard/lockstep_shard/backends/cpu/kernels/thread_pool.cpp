@@ -58,7 +58,8 @@ void* thread_scratch(size_t bytes) {
 }
 
 ThreadPool::ThreadPool(int threads, bool spin) : spin_(spin), shares_(threads) {
-  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([=, this] { serve(thread); });
+  for (int thread = 1; thread < threads; ++thread)
+    workers_.emplace_back([=, this] { serve(thread); });
 }
 
 ThreadPool::~ThreadPool() {

@@ -42,7 +42,8 @@ class ThreadPool {
   // Tasks run with denormals flushed to zero, as the bfloat16 dot instruction always does.
   template <class Body>
   void parallel_for(int tasks, const Body& body) {
-    run(tasks, [](const void* data, int task) { (*static_cast<const Body*>(data))(task); }, &body);
+    run(
+        tasks, [](const void* data, int task) { (*static_cast<const Body*>(data))(task); }, &body);
   }
 
  private:

@@ -22,7 +22,7 @@ INLINE int block_index(int k, int column) {
 }
 
 template <Format F>
-constexpr bool kUsesPairDot = kHasPairDot && F == Format::bfloat16;
+constexpr bool kUsesPairDot = kHasPairDot&& F == Format::bfloat16;
 
 // The left-hand side holds 16-bit values, widened beforehand unless the processor takes them as is.
 template <Format F>
@@ -40,17 +40,20 @@ INLINE void store_operands(Operand<F>* to, Halves values) {
 // Splits rows into tiles of nearly equal height.
 struct Tiling {
   int rows, count = divide_up(rows, kTileRows);
-  int start(int tile) const { return int(int64_t(tile) * rows / count); }
-  int height(int tile) const { return start(tile + 1) - start(tile); }
+  int least = rows / count, taller = rows % count;
+  int start(int tile) const { return tile * least + min(tile, taller); }
+  int height(int tile) const { return least + (tile < taller); }
 };
 
 // A tile's operands are in the order [k / 32][row][k % 32].
-INLINE int operand_index(int height, int row, int k) {
+INLINE unsigned operand_index(unsigned height, unsigned row, unsigned k) {
   return (k / kBlock * height + row) * kBlock + k % kBlock;
 }
 
-// A block of the right-hand side, and memory to prefetch while it is read: `ahead_step` bytes,
-// up to two cache lines, for each pair of k.
+INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// A block of the right-hand side, and memory to prefetch while it is read: 128 bytes for each pair
+// of k, starting at `ahead` and then `ahead_step` bytes further each time.
 struct Source {
   const Half* block;
   const void* ahead;
@@ -78,9 +81,8 @@ INLINE void accumulate_pair(Floats (&sums)[Height][Vectors], const Operand<F>* x
         }
       }
       UNROLL for (int row = 0; row < Height; ++row) {
-        const Floats value = splat(x[row * kBlock + k]);
         UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[row][v] = fma(value, weights[v], sums[row][v]);
+          add_product(sums[row][v], x[row * kBlock + k], weights[v], row % 3 == 0);
         }
       }
     }
@@ -95,8 +97,8 @@ constexpr int vectors_for(int height) {
 }
 
 template <Format F, int Height, class SourceOf>
-[[gnu::noinline]] void multiply_rows(const Operand<F>* x, int pairs, SourceOf source_of,
-                                     float* out, int out_stride, bool resume) {
+[[gnu::noinline]] void multiply_rows(const Operand<F>* x, int pairs, SourceOf source_of, float* out,
+                                     int out_stride, bool resume) {
   constexpr int kVectors = vectors_for(Height);
   for (int column = 0; column < kBlock; column += kVectors * kLanes) {
     Floats sums[Height][kVectors];
@@ -111,9 +113,14 @@ template <Format F, int Height, class SourceOf>
       const char* ahead = static_cast<const char*>(source.ahead);
       const Operand<F>* pair = x + chunk * Height * kBlock;
       const Operand<F>* end = pair + 2 * min(kPairs, pairs - chunk * kPairs);
+      const Operand<F>* next_chunk = pair + Height * kBlock;
       for (; pair != end; pair += 2, w += 2 * kBlock, ahead += source.ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
-        __builtin_prefetch(ahead + 64, 0, 2);
+        prefetch_to_l2(ahead);
+        prefetch_to_l2(ahead + 64);
+        // A tall tile's operands outgrow the L1 cache.
+        if (Height > 2) __builtin_prefetch(next_chunk);
+        if (Height * sizeof(Operand<F>) > 32) __builtin_prefetch(next_chunk + Height);
+        next_chunk += 2 * Height;
         accumulate_pair<F>(sums, pair, w);
       }
     }
