@@ -17,8 +17,9 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// Longer than most waits within a step, and shorter than the gap between two steps.
-constexpr auto kSpinTime = 200us;
+// A waiter spins, then offers its core to other threads, which bridges the gap between two steps,
+// and then sleeps.
+constexpr auto kSpinTime = 10us, kYieldTime = 1000us;
 
 void relax() {
 #if defined(__x86_64__)
@@ -58,6 +59,8 @@ bool Counter::wait_past(uint32_t seen, bool spin) {
     if (waited >= 1s) return false;
     if (spin && waited < kSpinTime) {
       for (int i = 0; i < 16 && value_ == seen; ++i) relax();
+    } else if (spin && waited < kYieldTime) {
+      std::this_thread::yield();
     } else {
       ++sleepers_;
       sleep_on(value_, seen, waited);

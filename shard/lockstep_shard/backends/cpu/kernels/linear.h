@@ -49,22 +49,31 @@ void write_output(const Linear& op, int row, int panel, const float* sums) {
   }
 }
 
-// A lone tile waits for memory, which is faster when read in many places at once. So while one
-// window of the weights is multiplied, the next is prefetched in 16 streams.
-INLINE Source streamed(const Half* block, int height) {
-  const uintptr_t window = height <= 6 ? 64 << 10 : 32 << 10, address = uintptr_t(block);
-  const uintptr_t offset = address & (window - 1);
-  return {block, reinterpret_cast<void*>(address - offset + window + offset / kPairs),
-          int(window / kPairs)};
+// One tile of rows waits for memory, which is faster when read in many places at once. So while
+// one window of the weights is multiplied, the next is prefetched in 16 streams.
+template <Format F>
+void lone_tile_task(const Linear& op, const Operand<F>* x, int height, int panel) {
+  alignas(64) float sums[kTileRows][kBlock];
+  const int chunks = op.weight.chunks;
+  const Half* blocks = op.weight.blocks + ptrdiff_t(panel) * chunks * kBlockSize;
+  const uintptr_t window = height <= 6 ? 64 << 10 : 32 << 10;
+  auto source_of = [=](int chunk) {
+    const Half* block = blocks + chunk * kBlockSize;
+    const uintptr_t offset = uintptr_t(block) & (window - 1);
+    const uintptr_t next = uintptr_t(block) - offset + window;
+    return Source{block, reinterpret_cast<void*>(next + offset / kPairs), int(window / kPairs)};
+  };
+  multiply_tile<F>(height, x, chunks * kPairs, source_of, sums[0], kBlock, false);
+  for (int row = 0; row < height; ++row) write_output<F>(op, row, panel, sums[row]);
 }
 
 template <Format F>
-void linear_task(const Linear& op, const Operand<F>* x, Tiling tiling, int first_tile, int end_tile,
-                 int first_panel, int end_panel) {
+void band_task(const Linear& op, const Operand<F>* x, Tiling tiling, int first_tile, int end_tile,
+               int first_panel, int end_panel) {
   alignas(64) float sums[kTaskPanels][kBandTiles * kTileRows][kBlock];
   const int chunks = op.weight.chunks, tiles = end_tile - first_tile;
   const int first_row = tiling.start(first_tile);
-  const int stretch = tiles == 1 ? chunks : divide_up(chunks, divide_up(chunks, kStretchChunks));
+  const int stretch = divide_up(chunks, divide_up(chunks, kStretchChunks));
   const int share = divide_up(2 * kBlock, tiles);
   auto blocks_at = [&](int panel, int chunk) {
     return op.weight.blocks + (ptrdiff_t(panel) * chunks + chunk) * kBlockSize;
@@ -80,12 +89,11 @@ void linear_task(const Linear& op, const Operand<F>* x, Tiling tiling, int first
                                                : blocks_at(first_panel, start + length);
       for (int tile = first_tile; tile < end_tile; ++tile) {
         const int row = tiling.start(tile), height = tiling.height(tile);
-        // Several tiles each prefetch a share of the blocks that come next.
+        // The tiles each prefetch a share of the blocks that come next.
         const Half* ahead = next + (tile - first_tile) * length * kPairs * share;
         auto source_of = [=](int chunk) {
-          const Half* block = blocks + chunk * kBlockSize;
-          if (tiles == 1) return streamed(block, height);
-          return Source{block, ahead + chunk * kPairs * share, share * int(sizeof(Half))};
+          return Source{blocks + chunk * kBlockSize, ahead + chunk * kPairs * share,
+                        share * int(sizeof(Half))};
         };
         auto* tile_sums = &sums[panel - first_panel][row - first_row];
         multiply_tile<F>(height, x + (ptrdiff_t(row) * chunks + start * height) * kBlock,
@@ -112,6 +120,10 @@ void linear(ThreadPool& pool, const Linear& op, int rows) {
     }
   });
 
+  if (tiling.count == 1) {
+    pool.parallel_for(panels, [&](int panel) { lone_tile_task<F>(op, x, rows, panel); });
+    return;
+  }
   // Small tasks even out the threads' loads. Larger ones pay only where a task must reload its
   // band's operands, because they do not all fit in the cache.
   const int bands = divide_up(tiling.count, kBandTiles);
@@ -121,8 +133,8 @@ void linear(ThreadPool& pool, const Linear& op, int rows) {
   const int groups = divide_up(panels, width);
   pool.parallel_for(bands * groups, [&](int task) {
     const int band = task / groups, panel = task % groups * width;
-    linear_task<F>(op, x, tiling, band * tiling.count / bands, (band + 1) * tiling.count / bands,
-                   panel, min(panels, panel + width));
+    band_task<F>(op, x, tiling, band * tiling.count / bands, (band + 1) * tiling.count / bands,
+                 panel, min(panels, panel + width));
   });
 }
 

@@ -19,27 +19,32 @@ struct Candidate {
   }
 };
 
-int argmax(const float* row, int size) {
-  const float highest = maximum(row, size);
-  int id = 0;
-  while (row[id] != highest) ++id;
-  return id;
-}
-
 bool all_finite(const float* logits, int size) {
   LaneSums zeros;
   zeros.add(size, [&](int i) { return load(logits + i) * 0.0f; });
   return zeros.total() == 0.0f;
 }
 
-void find_top(const float* logits, int vocab, TokenValue* top, int count) {
+// The best `count` of a row whose padding is minus infinity, best first.
+void find_top(const float* row, int size, TokenValue* top, int count) {
+  constexpr int kRun = 256;
   for (int i = 0; i < count; ++i) top[i] = {0, -kInfinity};
-  for (int id = 0; count > 0 && id < vocab; ++id) {
-    if (logits[id] <= top[count - 1].value) continue;
-    int i = count - 1;
-    for (; i > 0 && top[i - 1].value < logits[id]; --i) top[i] = top[i - 1];
-    top[i] = {id, logits[id]};
+  for (int start = 0; count > 0 && start < size; start += kRun) {
+    const int end = min(size, start + kRun);
+    if (maximum(row + start, end - start) <= top[count - 1].value) continue;
+    for (int id = start; id < end; ++id) {
+      if (!(row[id] > top[count - 1].value)) continue;
+      int i = count - 1;
+      for (; i > 0 && top[i - 1].value < row[id]; --i) top[i] = top[i - 1];
+      top[i] = {id, row[id]};
+    }
   }
+}
+
+int argmax(const float* row, int size) {
+  TokenValue best;
+  find_top(row, size, &best, 1);
+  return best.id;
 }
 
 // `counts` is scratch for one number a token id.
@@ -170,7 +175,7 @@ void sample_row(float* logits, int vocab, Draw& draw) {
   odds.add(size, [&](int i) { return exp2((load(logits + i) - highest) * kLog2E); });
   const float log_total = log(splat(odds.total()))[0];
   draw.chosen.value = logits[draw.chosen.id] - highest - log_total;
-  find_top(logits, vocab, draw.top, draw.num_top);
+  find_top(logits, size, draw.top, draw.num_top);
   for (int i = 0; i < draw.num_top; ++i)
     draw.top[i].value = draw.top[i].value - highest - log_total;
 }

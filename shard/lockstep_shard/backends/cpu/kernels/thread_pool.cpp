@@ -92,7 +92,7 @@ void ThreadPool::run(int tasks, Function function, const void* data) {
   const FloatMode mode;
   if (tasks == 1) {
     function(data, 0);
-    shares_[0].progress.fetch_add(1, std::memory_order_relaxed);
+    shares_[0].count_task();
     return;
   }
   function_ = function;
@@ -114,7 +114,7 @@ void ThreadPool::work(int thread) {
     Share& share = shares_[(thread + offset) % size()];
     for (int task; (task = share.claim(offset == 0)) >= 0; ++done) {
       function_(data_, task);
-      shares_[thread].progress.fetch_add(1, std::memory_order_relaxed);
+      shares_[thread].count_task();
     }
   }
   if (done > 0) finished_.add(done);

@@ -52,6 +52,8 @@ class ThreadPool {
     std::atomic<uint64_t> tasks{0};  // the first in the low half, the end in the high half
     std::atomic<uint64_t> progress{0};
     int claim(bool from_front);
+    // Only its own thread writes `progress`, so this needs no lock.
+    void count_task() { progress.store(progress + 1, std::memory_order_relaxed); }
   };
 
   void run(int tasks, Function function, const void* data);
