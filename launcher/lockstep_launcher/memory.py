@@ -11,7 +11,9 @@ from lockstep_shard.config import ModelConfig
 from lockstep_shard.split import split_model
 
 # Python, the tokenizer and the open requests.
-ROUTER_BYTES = 400 << 20
+ROUTER_BYTES = 200 << 20
+# The tokenizer's peak while it works on the largest prompt that a body can hold.
+ROUTER_BYTES_PER_PAYLOAD_BYTE = 200
 # The router's record of a page: its tokens and its place in the prefix cache.
 ROUTER_BYTES_PER_PAGE = 1024
 # The default pool's share of the memory that is left. Without a limit, other programs need room.
@@ -55,12 +57,13 @@ class Budget:
 
 
 def budget(
-    host: Host, configs: Sequence[ModelConfig], num_shard: int, capacity: Capacity
+    host: Host, configs: Sequence[ModelConfig], num_shard: int, capacity: Capacity, payload: int
 ) -> Budget:
     """`configs` are the model's and the draft model's, whose K and V share the pages."""
     slices = [(config, share) for config in configs for share in split_model(config, num_shard)]
     page = sum(footprint.page_bytes(*pair) for pair in slices) + ROUTER_BYTES_PER_PAGE
     scratch = num_shard * sum(footprint.scratch_bytes(config, capacity) for config in configs)
+    router = ROUTER_BYTES + payload * ROUTER_BYTES_PER_PAYLOAD_BYTE
     if limit := host.memory_limit:
         available, share = limit.free, SHARE_UNDER_LIMIT
         source = f"free under the container's memory limit of {size(limit.limit)}"
@@ -72,6 +75,6 @@ def budget(
         default_share=share,
         weights=sum(footprint.weight_bytes(*pair) for pair in slices),
         scratch=scratch + capacity.audit_pages * page,
-        processes=num_shard * footprint.INTERPRETER_BYTES + ROUTER_BYTES,
+        processes=num_shard * footprint.INTERPRETER_BYTES + router,
         page=page,
     )

@@ -40,7 +40,8 @@ def make_plan(choices: Choices, host: Host, model: ModelConfig, draft: ModelConf
     # The pool may yet shorten the sequences, so this capacity overstates the scratch, if anything.
     longest = choices[s.MAX_TOTAL_TOKENS] or context
     longest = min(longest, choices[s.MAX_BATCH_TOTAL_TOKENS] or longest)
-    budget = memory.budget(host, configs, num_shard, _capacity(choices, longest, context))
+    capacity = _capacity(choices, longest, context)
+    budget = memory.budget(host, configs, num_shard, capacity, choices[s.PAYLOAD_LIMIT])
     pool = _choose_pool(choices, budget, longest)
     if pool < context:
         pool_origin = choices.origin(s.MAX_BATCH_TOTAL_TOKENS)
@@ -110,7 +111,8 @@ def _check_pool_fits(choices: Choices, budget: memory.Budget) -> int:
     if not budget.most_pages:
         raise LaunchError(
             f"The model does not fit in memory. {budget.explain(1)} Give it more memory, or choose "
-            f"a smaller model, fewer shards, or a lower {s.MAX_BATCH_PREFILL_TOKENS.flag}."
+            f"a smaller model, fewer shards, or a lower {s.MAX_BATCH_PREFILL_TOKENS.flag} or "
+            f"{s.PAYLOAD_LIMIT.flag}."
         )
     for setting in (s.MAX_BATCH_TOTAL_TOKENS, s.MAX_TOTAL_TOKENS, s.MAX_INPUT_TOKENS):
         if tokens := choices[setting]:
