@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
+from statistics import median
 from typing import cast
 
 from bench import measure
@@ -45,16 +46,29 @@ async def overhead(model: str, rounds: int, tokens: int) -> None:
     steps, outside = [], []
     async with lockstep(model) as server:
         await measure.warm_up(server.time)
+        before = _seconds_beside_the_kernels(server)
         for _ in range(rounds):
             # The difference between the two requests is decoding alone.
             short_wall, short_kernels = await _wall_and_kernel_seconds(server, 1)
             wall, kernels = await _wall_and_kernel_seconds(server, 1 + tokens)
             steps.append(1000 * (wall - short_wall) / tokens)
             outside.append(steps[-1] - 1000 * (kernels - short_kernels) / tokens)
+        beside = 1000 * (_seconds_beside_the_kernels(server) - before) / (rounds * tokens)
     print(f"A step, as the client sees it: {spread(steps, '.2f')} ms")
     print(
         f"Outside the kernels: {spread(outside, '.2f')} ms, {spread(ratios(outside, steps), '.1%')}"
     )
+    print(
+        f"Processor time of the router and gRPC, which delays kernels on the same cores: "
+        f"{beside:.2f} ms, {beside / median(steps):.1%}"
+    )
+
+
+def _seconds_beside_the_kernels(server: Server) -> float:
+    """Of all threads in router and shards, but for the busiest on each core."""
+    threads = [thread for shard in server.shards for thread in shard.threads()]
+    seconds = sorted(thread.user_time + thread.system_time for thread in threads)
+    return sum(seconds[:-CORES]) + sum(server.router.cpu_times()[:2])
 
 
 async def _wall_and_kernel_seconds(server: Server, tokens: int) -> tuple[float, float]:

@@ -73,7 +73,7 @@ def test_two_shards_with_a_full_pool_and_ngram_drafts(serve, tiny_server):
     growing = make_job([(400, 300)] * 6, seed=1)
     assert run_job(server, growing, len(growing)) == run_job(tiny_server, growing)
     assert server.metric("lockstep_preemptions_total") > 0
-    with pytest.raises(InvalidRequest, match="2500 tokens.*2399"):
+    with pytest.raises(InvalidRequest, match=r"2500 tokens.*2399"):
         run_job(server, make_job([(2500, 1)]))
     assert server.metric("lockstep_kv_pages", state="used") == 0
 
