@@ -1,5 +1,7 @@
 PYTHON ?= python3
-CXX ?= c++
+ifeq ($(origin CXX),default)
+CXX := c++
+endif
 BIN := .venv/bin
 KERNELS := $(wildcard shard/lockstep_shard/backends/cpu/kernels/*)
 

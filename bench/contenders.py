@@ -18,7 +18,7 @@ from lockstep_shard.config import read_config
 
 NAMES = ("lockstep", "openvino", "llama.cpp")
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # More than any workload holds at once, so that OpenVINO never has to preempt.
 _KV_TOKENS = 16_384
 

@@ -41,7 +41,7 @@ def kill_a_shard_midway(server):
 
 
 def run_rounds(server, job, alone, rounds):
-    memory = []
+    memory, hits = [], []
     for index in range(rounds):
         with ThreadPoolExecutor(1) as threads:
             killing = threads.submit(kill_a_shard_midway, server) if index == 0 else None
@@ -52,7 +52,10 @@ def run_rounds(server, job, alone, rounds):
         changed = [i for i, answer in enumerate(answers) if answer != alone[i]]
         assert not changed, f"These answers changed: {changed}"
         memory.append(memory_mib(server))
+        hits.append(server.metric("lockstep_prefix_cache_hit_tokens_total"))
         report(f"Round {index + 1}: all {len(job)} as alone. MiB, router and shards: {memory[-1]}")
+    # The fourth round repeats the first, so without eviction nearly all of it would be cached.
+    assert hits[3] - hits[2] < sum(ETL.input_tokens) / 2
     assert server.metric("lockstep_shard_restarts_total") == 1
     assert server.metric("lockstep_audit_mismatches_total") == 0
     assert server.metric("lockstep_kv_pages", state="used") == 0

@@ -20,6 +20,8 @@ class Setting(Generic[T_co]):
     help: str
     # Where the default is None: how the launcher works the value out.
     computed: str = ""
+    # An older name that is still read, as a flag and as a variable.
+    alias: str = ""
 
     @property
     def flag(self) -> str:
@@ -27,11 +29,19 @@ class Setting(Generic[T_co]):
 
     @property
     def env(self) -> str:
-        return self.name.upper().replace("-", "_")
+        return variable(self.name)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, self.alias] if self.alias else [self.name]
 
     @property
     def default_text(self) -> str:
         return self.computed or show(self.default)
+
+
+def variable(name: str) -> str:
+    return name.upper().replace("-", "_")
 
 
 def show(value: object) -> str:
@@ -107,6 +117,7 @@ MAX_INPUT_TOKENS: Setting[int | None] = Setting(
     None,
     "The tokens of one prompt.",
     "one less than --max-total-tokens",
+    alias="max-input-length",
 )
 MAX_BATCH_SIZE: Setting[int | None] = Setting(
     "max-batch-size",

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.parsers import SWITCH
-from lockstep_launcher.settings import ALL, HOSTNAME, MODEL_ID, Setting, show
+from lockstep_launcher.settings import ALL, HOSTNAME, MODEL_ID, Setting, show, variable
 
 T = TypeVar("T")
 
@@ -90,9 +90,10 @@ def read_choices(argv: Sequence[str], environ: Mapping[str, str]) -> Choices:
 def _from_environment(environ: Mapping[str, str]) -> Source:
     return {
         # Docker and Kubernetes put the container's name in HOSTNAME.
-        setting: Given(text, f"the environment variable {setting.env}", lenient=setting is HOSTNAME)
+        setting: Given(text, f"the environment variable {env}", lenient=setting is HOSTNAME)
         for setting in ALL
-        if (text := environ.get(setting.env, "")).strip()
+        for env in map(variable, reversed(setting.names))
+        if (text := environ.get(env, "")).strip()
     }
 
 
@@ -139,5 +140,6 @@ def _argument_parser() -> argparse.ArgumentParser:
             how = {"action": argparse.BooleanOptionalAction}
         values = f" It is {setting.parse.accepts}." if setting.parse.placeholder == "NAME" else ""
         text = f"{setting.help}{values} [env: {setting.env}] [default: {setting.default_text}]"
-        parser.add_argument(setting.flag, dest=setting.name, help=text, **how)
+        flags = [f"--{name}" for name in setting.names]
+        parser.add_argument(*flags, dest=setting.name, help=text, **how)
     return parser

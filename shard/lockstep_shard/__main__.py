@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import traceback
 from typing import NoReturn
@@ -42,6 +43,8 @@ def serve(launcher: Channel, start: ShardStart) -> NoReturn:
 
 def main() -> NoReturn:
     launcher = Channel.to_launcher()
+    # systemd sends this to every process of a service, and the drain still needs the shards.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
         serve(launcher, launcher.receive(ShardStart))
     except EOFError:

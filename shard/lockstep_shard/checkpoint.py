@@ -9,9 +9,9 @@ INDEX_FILE = "model.safetensors.index.json"
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The files' names: those that the index lists, or without an index the single file."""
+    """The files' names: as in transformers the single file, or else those that the index lists."""
     index = folder / INDEX_FILE
-    if not index.exists():
+    if (folder / SINGLE_FILE).exists() or not index.exists():
         return [SINGLE_FILE]
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:

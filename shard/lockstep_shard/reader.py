@@ -57,6 +57,16 @@ class CheckpointReader:
                 self._count(name, part, values, rows if counted is None else counted)
                 yield offset, values
 
+    def differs(self, name: str, other: str, shape: tuple[int, ...], rows: range) -> bool:
+        """Whether there is a tensor `name`, and these rows of it are not those of `other`."""
+        if name not in self._tensors:
+            return False
+        hashes = {name: xxhash.xxh3_128(), other: xxhash.xxh3_128()}
+        for each, state in hashes.items():
+            for _, values in self.rows(each, shape, rows, counted=range(0)):
+                state.update(values.view(torch.uint8).numpy().data)
+        return hashes[name].digest() != hashes[other].digest()
+
     def _find(self, name: str, shape: tuple[int, ...]) -> Stored:
         stored = self._tensors.get(name)
         if stored is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep_shard.backends.base import Backend
-from lockstep_shard.config import ModelConfig
+from lockstep_shard.config import ModelConfig, ModelError
 from lockstep_shard.reader import CheckpointReader
 from lockstep_shard.split import Slice
 
@@ -38,9 +38,15 @@ class Weights:
         self.head = self.embedding if config.tied_head else backend.matrix(len(vocab), hidden)
         self.norm = backend.buffer(1, hidden, torch.float32)
 
-        self._fill(self.embedding, "model.embed_tokens", (config.vocab_size, hidden), vocab)
+        shape = (config.vocab_size, hidden)
+        self._fill(self.embedding, "model.embed_tokens", shape, vocab)
         if not config.tied_head:
-            self._fill(self.head, "lm_head", (config.vocab_size, hidden), vocab)
+            self._fill(self.head, "lm_head", shape, vocab)
+        elif self._reader.differs("lm_head.weight", "model.embed_tokens.weight", shape, vocab):
+            raise ModelError(
+                f"The weights in {folder} have an lm_head of their own, but config.json says that "
+                "it is the embedding. Set tie_word_embeddings to false there."
+            )
         self._fill_norm(self.norm, "model.norm")
         for index, layer in enumerate(self.layers):
             self._fill_attention(layer, f"model.layers.{index}")

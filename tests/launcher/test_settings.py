@@ -42,6 +42,12 @@ def test_tgis_variables_are_read():
     assert set(names.split()) <= {setting.env for setting in s.ALL}
 
 
+def test_tgis_older_name_for_the_prompt_limit_is_read_and_the_newer_one_wins():
+    assert read("--max-input-length", 10)[s.MAX_INPUT_TOKENS] == 10
+    assert "MAX_INPUT_LENGTH" in read(MAX_INPUT_LENGTH="10").describe(s.MAX_INPUT_TOKENS)
+    assert read(MAX_INPUT_LENGTH="10", MAX_INPUT_TOKENS="20")[s.MAX_INPUT_TOKENS] == 20
+
+
 def test_switches():
     assert read()[s.PREFIX_CACHING] is True
     assert read(PREFIX_CACHING="False")[s.PREFIX_CACHING] is False

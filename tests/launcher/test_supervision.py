@@ -113,7 +113,8 @@ def test_two_servers_at_once_drain_on_sigterm_and_on_ctrl_c(launch, short_tmp, t
     first, second = (launch("--keep-alive-interval", 0.1, cwd=tmp_path) for _ in range(2))
     text = complete(first.wait_ready()).json()["choices"][0]["text"]
     for server, stop in [
-        (first, first.process.terminate),
+        # As systemd does, to every process.
+        (first, lambda: [process.terminate() for process in (first.process, *first.shards())]),
         (second.wait_ready(), lambda: os.killpg(second.process.pid, signal.SIGINT)),
     ]:
         children = children_of(server)

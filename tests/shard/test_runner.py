@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 
 import numpy as np
 import pytest
@@ -96,6 +97,19 @@ def test_stale_values_in_the_pool_change_no_bit(tiny_model, dtype, stale):
     clean = shard.generate([PROMPT[:33]], 40, chunk=5)
     shard.runner.target.model.cache.fill_(stale)
     assert shard.generate([PROMPT[:33]], 40, chunk=5) == clean
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_request_that_meets_nan_touches_no_other(tmp_path, dtype):
+    weights = random_weights(TINY, 0)
+    weights["model.embed_tokens.weight"][257, 3] = torch.nan
+    write_weights(build_checkpoint(tmp_path), weights)
+    shard = Harness(tmp_path, dtype=dtype)
+    (clean,) = shard.generate([PROMPT[:50]], 5)
+    broken, beside = shard.generate([[257] * 50, PROMPT[:50]], 5)
+    assert all(math.isnan(token.logprob) for token in broken[:50])
+    assert beside == clean
+    assert shard.generate([PROMPT[:50]], 5) == [clean]
 
 
 @pytest.mark.parametrize("options", [{}, SEEDED])

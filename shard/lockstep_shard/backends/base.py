@@ -67,7 +67,8 @@ class Backend(Protocol):
     def record(self, ops: Callable[[], None]) -> Replay:
         """The ops below may be called only from `ops`, which must not read a tensor's values."""
 
-    def clear(self, buffer: Tensor) -> None: ...
+    def clear(self, buffer: Tensor) -> None:
+        """Zeros a whole buffer, with any padding, so that nothing of the last step is left."""
 
     def select_rows(self, source: Tensor, indices: Tensor, out: Tensor) -> None: ...
 

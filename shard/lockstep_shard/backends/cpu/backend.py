@@ -78,6 +78,7 @@ class CpuBackend:
         return program
 
     def clear(self, buffer: Tensor) -> None:
+        assert buffer.stride(0) == _blocks(buffer.shape[1]) * BLOCK
         self._program.clear(buffer)
 
     def select_rows(self, source: Tensor, indices: Tensor, out: Tensor) -> None:

@@ -126,7 +126,7 @@ void bind_program(nb::module_& module) {
   });
   program.def("clear", [](Program& p, Array buffer) {
     p.ops.push_back([to = p.rows<char>(buffer)](int rows) {
-      for (int row = 0; row < rows; ++row) std::memset(to[row], 0, to.width);
+      for (int row = 0; row < rows; ++row) std::memset(to[row], 0, to.stride);
     });
   });
   program.def("select_rows", [](Program& p, Array source, Indices indices, Array out) {

@@ -19,11 +19,10 @@ void for_each_row(ThreadPool& pool, int rows, Body body) {
 template <Format F>
 void embed(ThreadPool& pool, const Embed& op, int rows) {
   for_each_row(pool, rows, [&](int row) {
+    // The padding too: a NaN that an earlier request left there would reach the norm's sum.
+    std::memset(op.out[row], 0, padded(op.out.width) * sizeof(Half));
     const int column = op.tokens[row] - op.first_id;
-    if (column < 0 || column >= op.num_ids) {
-      std::memset(op.out[row], 0, op.out.width * sizeof(Half));
-      return;
-    }
+    if (column < 0 || column >= op.num_ids) return;
     const Half* panel = op.table.blocks + ptrdiff_t(column / kBlock) * op.table.chunks * kBlockSize;
     for (int k = 0; k < op.out.width; ++k) {
       op.out[row][k] = panel[k / kBlock * kBlockSize + block_index<F>(k % kBlock, column % kBlock)];
