@@ -12,6 +12,7 @@ import os
 import random
 import sys
 import time
+from collections import deque
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,14 @@ def _random_ids(count: int) -> list[int]:
 class OpenVino:
     def __init__(self, path: str, kv_gib: int) -> None:
         import openvino
+        import openvino_genai as genai
 
-        self._path, self._kv_gib = path, kv_gib
-        self._pipeline: Any = None
-        self._clients = 0
+        scheduler = genai.SchedulerConfig()
+        scheduler.max_num_batched_tokens = 512
+        scheduler.cache_size = kv_gib
+        # By default it would quantize the KV cache and the activations to 8 bits.
+        sixteen_bits = {"KV_CACHE_PRECISION": "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        self._pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU", sixteen_bits)
         precision = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").to_string()
         cpu = Path("/proc/cpuinfo")
         has_amx = cpu.exists() and "amx_bf16" in cpu.read_text()
@@ -40,35 +45,25 @@ class OpenVino:
         }
 
     def run(self, inputs: list[int], outputs: list[int], clients: int) -> float:
+        """The scheduler does not enforce its limit on sequences, so requests are held back here."""
         import numpy
         import openvino
         import openvino_genai as genai
 
-        if clients != self._clients:
-            self._load(clients)
         prompts = [openvino.Tensor(numpy.array([_random_ids(count)])) for count in inputs]
         configs = [genai.GenerationConfig(max_new_tokens=n, ignore_eos=True) for n in outputs]
+        waiting = deque(zip(prompts, configs, strict=True))
+        handles: list[Any] = []
         start = time.perf_counter()
-        results = self._pipeline.generate(prompts, configs)
+        while waiting or self._pipeline.has_non_finished_requests():
+            running = sum(each.get_status() == genai.GenerationStatus.RUNNING for each in handles)
+            for _ in range(min(clients - running, len(waiting))):
+                handles.append(self._pipeline.add_request(len(handles), *waiting.popleft()))
+            self._pipeline.step()
         seconds = time.perf_counter() - start
-        if (made := [len(result.m_generation_ids[0]) for result in results]) != outputs:
+        if (made := [len(each.read_all()[0].generated_ids) for each in handles]) != outputs:
             sys.exit(f"OpenVINO made {made} tokens, not {outputs}.")
         return seconds
-
-    def _load(self, clients: int) -> None:
-        """The clients are the scheduler's limit on sequences, which is fixed at loading."""
-        import openvino_genai as genai
-
-        self._pipeline, self._clients = None, clients
-        scheduler = genai.SchedulerConfig()
-        scheduler.max_num_seqs = clients
-        scheduler.max_num_batched_tokens = 512
-        scheduler.cache_size = self._kv_gib
-        # By default it would quantize the KV cache and the activations to 8 bits.
-        sixteen_bits = {"KV_CACHE_PRECISION": "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-        self._pipeline = genai.ContinuousBatchingPipeline(
-            self._path, scheduler, "CPU", sixteen_bits
-        )
 
 
 class LlamaCpp:
@@ -84,7 +79,11 @@ class LlamaCpp:
         defaults = lib.llama_model_default_params()
         self._model = lib.llama_model_load_from_file(os.fsencode(path), defaults)
         self._batch = lib.llama_batch_init(_BATCH_TOKENS, 0, 1)
-        self.about = {"version": f"llama-cpp-python {version('llama-cpp-python')}", "amx": False}
+        self.about = {
+            "version": f"llama-cpp-python {version('llama-cpp-python')}",
+            # It lists only the features that it was compiled with.
+            "amx": b"AMX" in lib.llama_print_system_info(),
+        }
 
     def run(self, inputs: list[int], outputs: list[int], clients: int) -> float:
         sequences, prompt, new = len(inputs), inputs[0], outputs[0]
