@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,6 +17,12 @@ class Loopback:
     tokens_change_at: int | None = None
     logprobs_change_at: int | None = None
     cache_corrupts: bool = False
+    # Whether a prompt gets other tokens if it begins like a different one with the same salt.
+    partial_hit_corrupts: bool = False
+    # Whether a request gets a 429 while another is open.
+    one_at_a_time: bool = False
+    # The indices of the tokens whose logprob is null.
+    null_logprobs: object = ()
     weights: str = "a"
     # Fields that are refused, fields that are dropped in silence, and routes that get a 404.
     refuses: tuple = ()
@@ -32,7 +39,8 @@ class Loopback:
 
     def __enter__(self):
         self._lock, self._running, self._seen = threading.Lock(), 0, Counter()
-        self._overlap = threading.Event()
+        self._overlap, self._slot = threading.Event(), threading.Lock()
+        self._turned_away = threading.Event()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.loopback = self
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -43,6 +51,17 @@ class Loopback:
         self._server.shutdown()
         self._server.server_close()
 
+    def take_a_turn(self):
+        if not self._slot.acquire(blocking=False):
+            self._turned_away.set()
+            return False
+        # The first of a crowd stays until another has been turned away.
+        self._turned_away.wait(0.15)
+        self._turned_away.clear()
+        time.sleep(0.02)
+        self._slot.release()
+        return True
+
     def chunks(self, body):
         prompt = json.dumps(body.get("prompt") or body["messages"])
         with self._lock:
@@ -52,7 +71,9 @@ class Loopback:
                 self._overlap.set()
             repeat = self._seen[prompt] > 0 and body["max_tokens"] > 1
             cached = self._seen[prompt, body.get("cache_salt")] > 0
-            self._seen.update([prompt, (prompt, body.get("cache_salt"))])
+            stem = ("stem", prompt[:20], body.get("cache_salt"))
+            partial_hit = self._seen[stem] > 0 and not cached
+            self._seen.update([prompt, (prompt, body.get("cache_salt")), stem])
         # A repeat waits for company, so that load is seen however the threads are scheduled.
         faulty = self.tokens_change_at is not None or self.logprobs_change_at is not None
         loaded = repeat and faulty and self._overlap.wait(30)
@@ -65,7 +86,9 @@ class Loopback:
             token += (loaded and _from(self.tokens_change_at, index)) or (
                 cached and self.cache_corrupts
             )
+            token += partial_hit and self.partial_hit_corrupts
             logprob *= 1 + 1e-6 * (loaded and _from(self.logprobs_change_at, index))
+            logprob = None if index in self.null_logprobs else logprob
             yield {"choices": [_choice(body, token, logprob)], "system_fingerprint": self.weights}
         yield {"choices": [{"finish_reason": "length"}], "system_fingerprint": self.weights}
         if "stream_options" in body:
@@ -114,6 +137,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(loopback.refusal_status, "The prompt must be a string")
         if (failure := loopback.fails(body)) and failure != "cut":
             return self._refuse(failure, "Out of luck \x1b[2J")
+        if loopback.one_at_a_time and not loopback.take_a_turn():
+            return self._refuse(429, "Busy")
         loopback.bodies.append(body)
         heard = {name: value for name, value in body.items() if name not in loopback.ignores}
         events = [f"data: {json.dumps(chunk)}" for chunk in loopback.chunks(heard)]

@@ -1,11 +1,16 @@
 import json
+import re
 import socket
-from itertools import count
+from itertools import combinations, count, takewhile
+from operator import eq
 
 import pytest
 
 from lockstep_client.load.openai_target import OPTIONAL_FIELDS
+from lockstep_client.load.prompts import random_requests, with_common_stems
+from lockstep_client.load.target import ServerInfo
 from lockstep_client.verify.cli import main
+from lockstep_client.workloads import WORKLOADS
 from tests.client.loopback import Loopback
 
 
@@ -45,28 +50,76 @@ def test_lockstep_passes_with_text_and_chat_prompts(tiny_server, verify, prompts
     flags = ["--prompts", prompts, "--max-tokens", 12, "--save", baseline]
     status, output = verify(f"grpc://{tiny_server.grpc_address}", *flags)
     assert status == 0, output
-    assert "Under load: 15 same" in output
+    assert "Under load: 15 same; at most 15 open at once" in output
     assert "not sent: id." in output
     status, output = verify(f"{tiny_server.url}/v1/", "--baseline", baseline)
     assert status == 0, output
     assert "Compared: token ids, logprobs, text." in output
 
 
-def test_the_default_job_fits_the_context_and_only_the_last_pass_can_hit_the_cache(verify):
+def test_the_default_job_fits_the_context_and_only_the_last_passes_can_hit_the_cache(verify):
     with Loopback(context=400) as server:
         status, output = verify(server.url)
     assert status == 0, output
-    job = server.bodies[-3 * 27 :]
+    job = server.bodies[-(4 * 27 + 1) :]
     assert 390 < max(len(body["prompt"]) + body["max_tokens"] for body in job) <= 400
     salts = [body["cache_salt"] for body in job]
     assert len(set(salts[: 2 * 27])) == 2 * 27
-    assert set(salts[2 * 27 :]) == set(salts[27 : 2 * 27])
+    assert set(salts[2 * 27 : 3 * 27]) == set(salts[27 : 2 * 27])
+    assert len(set(salts[3 * 27 :])) == 1
+    assert salts[-1] not in salts[: 3 * 27]
+
+
+@pytest.mark.parametrize("takes_ids", [True, False])
+def test_a_cache_that_goes_wrong_on_partial_matches_is_found(verify, takes_ids):
+    with Loopback(partial_hit_corrupts=True, takes_ids=takes_ids, context=1500) as server:
+        status, output = verify(server.url)
+    assert status == 1, output
+    assert "Under load: 27 same" in output
+    assert "Under load, cached: 27 same" in output
+    assert re.search(r"Under load, shared cache: \d+ changed", output)
+
+
+@pytest.mark.parametrize("server", [ServerInfo(usable_ids=32_000), ServerInfo(tokens_per_word=1.7)])
+def test_stems_vary_in_length_and_keep_the_lengths_of_the_prompts(server):
+    def pieces(requests):
+        return [r.prompt if server.usable_ids else r.prompt.split() for r in requests]
+
+    def common_lengths(requests):
+        pairs = combinations(pieces(requests), 2)
+        return {sum(takewhile(bool, map(eq, *pair))) for pair in pairs}
+
+    plain = random_requests(WORKLOADS["etl"], server)
+    stemmed = with_common_stems(plain, server)
+    assert list(map(len, pieces(stemmed))) == list(map(len, pieces(plain)))
+    assert len(common_lengths(stemmed)) > 15
+    # The benchmark sends these, and must never hit a cache.
+    assert max(common_lengths(plain)) < 8
+
+
+def test_a_server_that_takes_one_request_at_a_time_was_not_checked(verify, prompts):
+    with Loopback(one_at_a_time=True) as server:
+        status, output = verify(server.url, "--prompts", prompts, "--clients", 3)
+    assert status == 2, output
+    assert "same; at most 1 open at once" in output
+    assert "COULD NOT RUN: there was no load" in output
+
+
+@pytest.mark.parametrize(
+    ("nulls", "compared"), [(range(64), "token ids, text"), ([0], "token ids, logprobs, text")]
+)
+def test_null_logprobs_are_no_evidence(verify, prompts, nulls, compared):
+    with Loopback(null_logprobs=nulls) as server:
+        status, output = verify(server.url, "--prompts", prompts)
+    assert status == 0, output
+    assert f"Compared: {compared}." in output
+    assert "null or NaN" in output
 
 
 @pytest.mark.parametrize(
     ("server", "expected"),
     [
-        (Loopback(tokens_change_at=3), ["Under load: 15 changed\n", "(line 2): token 4 was ' 0"]),
+        (Loopback(tokens_change_at=3), ["Under load: 15 changed;", "(line 2): token 4 was ' 0"]),
         (Loopback(logprobs_change_at=1), ["15 changed in logprobs only", "logprob of token 2 was"]),
         (Loopback(tokens_change_at=4, logprobs_change_at=0), ["of token 1 was", "; token 5 was"]),
         (Loopback(cache_corrupts=True), ["Under load: 15 same", "cached: 15 changed"]),
@@ -104,6 +157,8 @@ def test_only_the_refused_fields_are_left_out(verify, code):
         status, output = verify(server.url)
     assert status == 0, output
     assert "left out: cache_salt." in output
+    stems = [body["prompt"].split()[:5] for body in server.bodies[-27:]]
+    assert all(stems.count(stem) == 1 for stem in stems if len(stem) == 5)
     assert "to check prefill too, turn its prefix cache off" in output
     assert "Compared: token ids, logprobs, text." in output
 

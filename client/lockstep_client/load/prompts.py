@@ -1,6 +1,9 @@
 """Random prompts of a given length, which no prefix cache has seen."""
 
 import random
+from dataclasses import replace
+from itertools import cycle
+from typing import Any
 
 from lockstep_client.load.target import Prompt, Request, ServerInfo
 from lockstep_client.workloads import Workload
@@ -15,6 +18,7 @@ she many some so these would other into has more her two like him see time could
 first been its who now people my made over did down only way find use may water long little very
 """
 _WORDS = _TEXT.split()
+_STEMS = 3
 
 
 def random_words(count: int) -> str:
@@ -34,6 +38,24 @@ def random_requests(workload: Workload, server: ServerInfo) -> list[Request]:
         Request(random_prompt(inputs, server), outputs, workload.temperature, seed, ignore_eos=True)
         for seed, (inputs, outputs) in enumerate(workload.lengths, start=1)
     ]
+
+
+def with_common_stems(requests: list[Request], server: ServerInfo) -> list[Request]:
+    """Starts each random prompt with a part of one of a few stems, and keeps its length and end."""
+    prompts = [_pieces(request.prompt) for request in requests]
+    # Enough tokens for as many words, however the server tokenizes them.
+    tokens = int((max(map(len, prompts)) + 1) * max(1, server.tokens_per_word))
+    stems = [_pieces(random_prompt(tokens, server)) for _ in range(_STEMS)]
+    stemmed = []
+    for request, own, stem in zip(requests, prompts, cycle(stems)):
+        common = random.randrange(len(own) // 4, len(own))
+        pieces = stem[:common] + own[common:]
+        stemmed.append(replace(request, prompt=pieces if server.usable_ids else " ".join(pieces)))
+    return stemmed
+
+
+def _pieces(prompt: Prompt) -> list[Any]:
+    return prompt.split() if isinstance(prompt, str) else prompt
 
 
 def divisor_to_fit(workload: Workload, server: ServerInfo, context: int) -> int:

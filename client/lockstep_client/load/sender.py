@@ -70,5 +70,6 @@ class Sender:
             except Overloaded:
                 if not self.patient or reply.arrivals:
                     raise
+            reply.retried = True
             await asyncio.sleep(pause * random.uniform(0.5, 1.5))
             pause = min(2 * pause, 5)

@@ -39,6 +39,8 @@ class Reply:
     answer: Answer = field(default_factory=Answer)
     sent: float = field(default_factory=time.perf_counter)
     ended: float = 0.0
+    # Whether the server's queue was full at first, and the request was sent again.
+    retried: bool = False
     # When each piece came, and how many tokens it held.
     arrivals: list[tuple[float, int]] = field(default_factory=list)
     # The server's own counts.

@@ -9,7 +9,7 @@ from lockstep_client.errors import InvalidRequest, LockstepError
 from lockstep_client.load import command
 from lockstep_client.load.command import MAX_CLIENTS, MAX_TOKENS, between
 from lockstep_client.load.connect import connect
-from lockstep_client.load.prompts import divisor_to_fit, random_requests
+from lockstep_client.load.prompts import divisor_to_fit, random_requests, with_common_stems
 from lockstep_client.load.sender import Sender
 from lockstep_client.load.target import ServerInfo
 from lockstep_client.verify.files import Baseline, Job, read_baseline, read_prompts, save_baseline
@@ -125,7 +125,11 @@ def _etl_job(args: argparse.Namespace, server: ServerInfo) -> Job:
         workload = replace(workload, temperature=0.0)
     labels = [f"request {n} ({size} tokens in)" for n, size in enumerate(workload.input_tokens, 1)]
     title = "etl" if divisor == 1 else f"etl at 1/{divisor} of its lengths"
-    return Job(title, ETL.clients, random_requests(workload, server), labels)
+    requests = random_requests(workload, server)
+    # Without salts, the pass alone would read the stems from the cache, and be no reference.
+    if "cache_salt" not in server.refused:
+        requests = with_common_stems(requests, server)
+    return Job(title, ETL.clients, requests, labels)
 
 
 def _say(*lines: str) -> None:

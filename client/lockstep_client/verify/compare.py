@@ -1,5 +1,6 @@
 """Finds where two answers part, by the finest evidence that both of them carry."""
 
+import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +27,8 @@ def evidence(before: Answer, after: Answer) -> list[str]:
         found.append("token ids")
     elif before.token_texts and after.token_texts:
         found.append("token texts")
-    if before.logprobs and after.logprobs:
+    pairs = zip(before.logprobs, after.logprobs, strict=False)
+    if any(not (math.isnan(old) or math.isnan(new)) for old, new in pairs):
         found.append("logprobs")
     return [*found, "text"]
 

@@ -1,13 +1,15 @@
-"""The three ways in which a job is sent.
+"""The four ways in which a job is sent.
 
 A prefix cache would answer the second pass from what the first computed, so every request of the
 first two has a cache salt of its own. The third repeats the second's salts, since a cache can be
-the fault too.
+the fault too. In the fourth all requests share a salt, so that the cache must tell apart prompts
+that only begin alike.
 """
 
 import secrets
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 
 from rich.progress import Progress
 
@@ -22,15 +24,31 @@ class Pass:
     clients: int
     # The index in the job of each request that is sent, with its cache salt.
     sends: list[tuple[int, str]]
+    loaded: bool = True
     # Whether the server was meant to compute the prompts afresh.
     cold: bool = True
+    # How many requests go ahead singly, so that the rest find something in the cache.
+    ahead: int = 0
     replies: list[Reply] = field(default_factory=list)
 
     async def run(self, job: Job, sender: Sender, progress: Progress) -> None:
         requests = [replace(job.requests[index], cache_salt=salt) for index, salt in self.sends]
         bar = progress.add_task(self.name, total=sum(request.max_tokens for request in requests))
         sender = replace(sender, advance=partial(progress.advance, bar))
-        self.replies = await sender.with_clients(requests, self.clients)
+        self.replies = await sender.with_clients(requests[: self.ahead], 1)
+        self.replies += await sender.with_clients(requests[self.ahead :], self.clients)
+
+    def peak(self) -> int:
+        """The most accepted requests that were open at once."""
+        events = []
+        for reply in self.replies:
+            if not reply.error:
+                times = [time for time, _ in reply.arrivals] or [reply.ended]
+                # A retry can cross the end of the answer whose place it takes, so it counts only
+                # from its first token.
+                events += [(times[0] if reply.retried else reply.sent, 1), (times[-1], -1)]
+        events.sort(key=lambda event: (event[0], -event[1]))
+        return max(accumulate(step for _, step in events), default=0)
 
     def results(self) -> list[tuple[int, Reply]]:
         """By index in the job."""
@@ -42,9 +60,12 @@ def plan(job: Job) -> list[Pass]:
     count = len(job.requests)
     # A short job is repeated, so that every client has something to send.
     loaded = [(slot % count, secrets.token_hex(16)) for slot in range(max(count, job.clients))]
+    common_salt = secrets.token_hex(16)
+    shared = [(index, common_salt) for index, _ in [loaded[0], *loaded]]
     return [
-        Pass("alone", 1, [(index, secrets.token_hex(16)) for index in range(count)]),
+        Pass("alone", 1, [(index, secrets.token_hex(16)) for index in range(count)], loaded=False),
         Pass("under load", job.clients, loaded),
         # Backwards, so that each request meets other neighbours.
         Pass("under load, cached", job.clients, loaded[::-1], cold=False),
+        Pass("under load, shared cache", job.clients, shared, cold=False, ahead=1),
     ]

@@ -1,5 +1,6 @@
 """Says what changed, what was compared, and what the comparison could not see."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ class Report:
     changed: set[int] = field(default_factory=set)
     failures: int = 0
     compared: Counter[str] = field(default_factory=Counter)
+    # The names of the passes that were meant to load the server, and did not.
+    unloaded: list[str] = field(default_factory=list)
 
     def add(self, sent: Pass) -> None:
         details, outcomes = [], Counter[str]()
@@ -38,6 +41,11 @@ class Report:
                 self.changed.add(index)
                 details.append(f"  {label}: {'; '.join(map(_describe, found))}")
         counts = ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
+        if sent.loaded:
+            peak = sent.peak()
+            counts += f"; at most {peak} open at once"
+            if peak < 2 <= len(sent.sends):
+                self.unloaded.append(sent.name)
         self.lines += [f"{sent.name.capitalize()}: {counts}", *dict.fromkeys(details)]
 
     def what_was_compared(self) -> str:
@@ -56,6 +64,12 @@ class Report:
             return COULD_NOT_RUN, f"COULD NOT RUN: {self.failures} of the requests failed."
         if all(answer == Answer() for answer in self.reference):
             return COULD_NOT_RUN, "COULD NOT RUN: every answer was empty."
+        if self.unloaded:
+            return COULD_NOT_RUN, (
+                f'COULD NOT RUN: there was no load in the pass "{self.unloaded[0]}", since the '
+                "server never had two accepted requests open at once. Raise its limit on "
+                "concurrent requests, or the rate limit in front of it."
+            )
         return SAME, f"SAME: {total} of {total} answers."
 
 
@@ -63,6 +77,9 @@ def caveats(report: Report, passes: list[Pass], server: ServerInfo) -> list[str]
     notes = []
     if server.refused:
         notes.append(f"The server refuses these fields, left out: {', '.join(server.refused)}.")
+    answers = [*report.reference, *(reply.answer for sent in passes for reply in sent.replies)]
+    if any(math.isnan(value) for answer in answers for value in answer.logprobs):
+        notes.append("Some logprobs were null or NaN. Those are no evidence of equal answers.")
     if not report.compared["logprobs"]:
         notes.append("Without logprobs, a difference shows only once it changes the text.")
     requests = report.job.requests
@@ -104,7 +121,9 @@ def _cache_notes(passes: list[Pass]) -> list[str]:
             "Decoding was checked, but to check prefill too, turn its prefix cache off."
         ]
     if hits := sum(cached(cold=False)):
-        return [f"The last pass read {hits} prompt tokens from the prefix cache, the others none."]
+        return [
+            f"The last two passes read {hits} prompt tokens from the prefix cache, the others none."
+        ]
     if not cached(cold=False):
         return [
             "The server does not report cache hits. If it has a prefix cache that ignores "
