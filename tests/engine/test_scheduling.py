@@ -166,6 +166,23 @@ def test_a_request_that_keeps_crashing_the_shards_fails_alone(place, operator_ki
     assert rig.crashes <= 6 + operator_kills
 
 
+@pytest.mark.parametrize("bystanders", [0, 1])
+def test_a_suspect_stream_does_not_wait_for_another_suspects_long_prefill(bystanders):
+    rig = Rig(roomy(prefill=50))
+    long, chat = rig.submit(text(5000, 0), 1), rig.submit([1], 20)
+    for _ in range(2):
+        rig.step(4)
+        rig.send()
+        rig.crash()
+    others = [rig.submit([2], 200) for _ in range(bystanders)]
+    tokens, steps = len(chat.tokens), len(rig.history)
+    rig.step(16)
+    assert all(len(step.work) == 1 for step in rig.history[steps:])
+    assert len(chat.tokens) - tokens == (4 if bystanders else 8)
+    rig.finish()
+    rig.assert_as_alone(long, chat, *others)
+
+
 @pytest.mark.parametrize(("kills", "steps_between"), [(3, 0), (10, 12)])
 def test_a_lone_request_is_not_blamed_for_an_operators_kills(kills, steps_between):
     rig = Rig(make_settings())

@@ -23,6 +23,7 @@ class Quarantine:
     def __init__(self) -> None:
         self._records: dict[Job, _Record] = {}
         self._turn = 0
+        self._suspect_turn = 0
 
     def blame(self, in_flight: set[Job], open_jobs: set[Job]) -> list[Job]:
         """Notes a crash, and returns the jobs that are now known to cause them."""
@@ -44,7 +45,7 @@ class Quarantine:
         """The sequences that may share the next step.
 
         While a suspect runs, one step is in flight at a time, so that a crash points to one step.
-        Suspects then take every other step.
+        Suspects then get every other step, one at a time and by turns.
         """
         suspects = [running[job] for job in running if self._suspect(job)] if self._records else []
         if not suspects:
@@ -55,7 +56,8 @@ class Quarantine:
         others = [sequence for job, sequence in running.items() if not self._suspect(job)]
         if others and self._turn % 2:
             return others
-        return [min(suspects, key=lambda sequence: sequence.job.arrival)]
+        self._suspect_turn += 1
+        return [suspects[self._suspect_turn % len(suspects)]]
 
     def _suspect(self, job: Job) -> bool:
         self._clear_if_past(job)
