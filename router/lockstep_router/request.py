@@ -1,7 +1,7 @@
 """The request that every API translates to, and the output events that it translates from."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,7 +70,7 @@ class Token(NamedTuple):
     logprob: float | None
     piece: Piece
     # The likeliest (id, logprob) at this position, best first.
-    top: Sequence[tuple[int, float]]
+    top: Iterable[tuple[int, float]]
 
 
 class Finish(NamedTuple):

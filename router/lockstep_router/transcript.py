@@ -1,6 +1,6 @@
 """Turns one choice's updates from the engine into output events."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lockstep_router.engine.request import FinishReason, ScoredToken, Update
 from lockstep_router.request import Finish, Output, Request, Token
@@ -61,7 +61,7 @@ class Transcript:
         return Output(self._choice, text + self._stops.flush(), tokens, prompt, finish)
 
     def _prompt_tokens(self, scored: Sequence[ScoredToken]) -> list[Token]:
-        rows: list[tuple[int, float | None, Sequence[tuple[int, float]]]] = list(scored)
+        rows: list[tuple[int, float | None, Iterable[tuple[int, float]]]] = list(scored)
         if self._owes_first_prompt_token:
             rows.insert(0, (self._prompt[0], None, ()))
             self._owes_first_prompt_token = False

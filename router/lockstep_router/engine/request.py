@@ -1,7 +1,8 @@
 """What goes into the engine and what comes out: token ids, never text."""
 
 import enum
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,11 +25,29 @@ class TokenRequest:
     cache_salt: str = ""
 
 
+class PackedTop:
+    """(id, logprob) pairs in 8 bytes each. Tuples take over 100, and can wait long for a client.
+
+    Nothing is lost, since a logprob is a float32.
+    """
+
+    __slots__ = ("_packed",)
+
+    def __init__(self, ids: Sequence[int], logprobs: Sequence[float]) -> None:
+        count = len(ids)
+        self._packed = struct.pack(f"{count}I{count}f", *ids, *logprobs)
+
+    def __iter__(self) -> Iterator[tuple[int, float]]:
+        count = len(self._packed) // 8
+        values = struct.unpack(f"{count}I{count}f", self._packed)
+        return zip(values[:count], values[count:], strict=True)
+
+
 class ScoredToken(NamedTuple):
     id: int
     logprob: float
     # The likeliest (id, logprob) at this position, best first.
-    top: tuple[tuple[int, float], ...] = ()
+    top: Iterable[tuple[int, float]] = ()
 
 
 class FinishReason(enum.Enum):

@@ -19,7 +19,13 @@ from lockstep_router.engine.cost import CostModel, Load, learn
 from lockstep_router.engine.job import Chunk, Job, Sequence, Totals
 from lockstep_router.engine.prefill import Prefill
 from lockstep_router.engine.quarantine import Quarantine
-from lockstep_router.engine.request import FinishReason, ScoredToken, TokenRequest, Update
+from lockstep_router.engine.request import (
+    FinishReason,
+    PackedTop,
+    ScoredToken,
+    TokenRequest,
+    Update,
+)
 from lockstep_router.engine.speculation import Speculation
 
 MAX_STEPS_IN_FLIGHT = 2
@@ -278,7 +284,8 @@ class Scheduler:
 
 def _scored(tokens: Iterable[shard_pb2.ScoredToken]) -> list[ScoredToken]:
     return [
-        ScoredToken(token.id, token.logprob, tuple(zip(ids, token.top_logprobs, strict=True)))
+        # Slicing a repeated field is much faster than iterating over it.
+        ScoredToken(token.id, token.logprob, PackedTop(ids[:], token.top_logprobs[:]))
         if (ids := token.top_ids)
         else ScoredToken(token.id, token.logprob)
         for token in tokens
