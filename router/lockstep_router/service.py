@@ -55,10 +55,12 @@ class Service:
         )
         if self._aborted:
             raise Unavailable(self.admission.refusal)
+        transcripts = [
+            Transcript(index, request, token_request.prompt, self.vocabulary)
+            for index, token_request in enumerate(token_requests)
+        ]
         with contextlib.closing(Generation()) as generation:
-            for index, token_request in enumerate(token_requests):
-                transcript = Transcript(index, request, token_request.prompt, self.vocabulary)
-                generation.choices.append(Choice(self.engine.submit(token_request), transcript))
+            generation.choices += map(Choice, self.engine.submit(token_requests), transcripts)
             yield generation
 
     async def tokenize(self, prompt: str | Chat) -> list[int]:

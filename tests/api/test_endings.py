@@ -50,7 +50,10 @@ class ScriptedEngine:
         self.streams = []
         self.script = lambda stream: stream.put(Update((), [TOKEN]))
 
-    def submit(self, request):
+    def submit(self, requests):
+        return [self._open() for _ in requests]
+
+    def _open(self):
         stream = TokenStream(60, cancel=lambda: self.streams.remove(stream))
         self.script(stream)
         self.streams.append(stream)
@@ -184,6 +187,14 @@ def test_a_failure_after_the_first_token_reaches_every_kind_of_client(server):
         list(stub(server).GenerateStream(pb.GenerateRequest(text="a")))
     assert error.value.code() is grpc.StatusCode.INTERNAL
     assert outcomes.settled() == {"failed": 5}
+
+
+def test_the_openai_sdk_does_not_retry_a_request_that_failed(server):
+    server.engine.script = lambda stream: stream.fail(GenerationFailed("It broke."))
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=2)
+    with pytest.raises(openai.InternalServerError, match="It broke"):
+        client.completions.create(model="any", prompt="a")
+    assert len(server.engine.streams) == 1
 
 
 def test_a_drain_refuses_new_work_and_waits_for_open_streams(server):

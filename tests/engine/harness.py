@@ -99,6 +99,10 @@ class Harness:
         self.engine.group_up(GroupUp(epoch=self.epoch, addresses=addresses))
         return await self.next_message()
 
+    def submit(self, request):
+        (stream,) = self.engine.submit([request])
+        return stream
+
     async def next_message(self):
         await until(lambda: self.task.done() or not self.messages.empty())
         return self.task.result() if self.task.done() else self.messages.get_nowait()

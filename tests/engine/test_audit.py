@@ -86,7 +86,7 @@ async def test_audits_run_while_the_pool_is_full_and_raise_no_false_alarm():
         requests = [make_request([seed] * 5, 59, seed) for seed in range(4)]
         rounds = 0
         while rig.metric("audit_checks_total", kind="page") < 5:
-            answers = await asyncio.gather(*(read(rig.engine.submit(r)) for r in requests))
+            answers = await asyncio.gather(*(read(rig.submit(r)) for r in requests))
             assert answers == [alone(request) for request in requests]
             rounds += 1
         assert rig.metric("generated_tokens_total") == rounds * 4 * 59
@@ -122,11 +122,11 @@ async def test_audits_take_under_one_percent_but_a_stall_does_not_end_them(
 async def test_a_page_that_differs_on_one_rank_drops_the_cache_but_not_the_group(caplog):
     async with harness(make_settings(audit_interval_seconds=0.001)) as rig:
         request = make_request([1, 2, 3, 4, 5], 1)
-        await read(rig.engine.submit(request))
+        await read(rig.submit(request))
         rig.ranks[1].shard.kv[0][2] = "damaged"
         await until(lambda: rig.metric("audit_mismatches_total", kind="page") == 1)
         assert rig.metric("kv_pages", state="cached") == 0
-        assert await read(rig.engine.submit(request)) == alone(request)
+        assert await read(rig.submit(request)) == alone(request)
         assert "on rank 1" in caplog.text and rig.messages.empty()
 
 
@@ -145,7 +145,7 @@ async def test_the_group_is_restarted_only_if_the_canary_differs_twice(lasting):
             await rig.start_group()
         await until(mismatches)
         request = make_request([1, 2, 3])
-        assert await read(rig.engine.submit(request)) == alone(request)
+        assert await read(rig.submit(request)) == alone(request)
         assert mismatches() == 1 + lasting and rig.messages.empty()
 
 
@@ -153,5 +153,5 @@ async def test_the_group_is_restarted_only_if_the_canary_differs_twice(lasting):
 async def test_logits_that_are_not_finite_fail_the_request_and_bring_the_audit_forward():
     async with harness(make_settings()) as rig:
         with pytest.raises(GenerationFailed, match="not finite"):
-            await read(rig.engine.submit(make_request([NAN_TOKEN])))
+            await read(rig.submit(make_request([NAN_TOKEN])))
         await until(lambda: rig.metric("audit_checks_total", kind="canary") == 1)

@@ -25,9 +25,9 @@ def freeze_after(rank, steps):
 @asynchronous
 async def test_requests_get_their_tokens_and_only_they_are_counted():
     async with harness(make_settings(speculate=2)) as rig:
-        answers = await asyncio.gather(*(read(rig.engine.submit(r)) for r in REQUESTS))
+        answers = await asyncio.gather(*(read(rig.submit(r)) for r in REQUESTS))
         assert answers == [alone(request) for request in REQUESTS]
-        again = rig.engine.submit(make_request([0, 1, 2, 3, 4], 1))
+        again = rig.submit(make_request([0, 1, 2, 3, 4], 1))
         await read(again)
         assert again.cached_tokens == rig.metric("prefix_cache_hit_tokens_total") == 4
         assert rig.metric("prompt_tokens_total") == 25
@@ -42,7 +42,7 @@ async def test_requests_get_their_tokens_and_only_they_are_counted():
 async def test_closing_streams_clears_the_gauges():
     async with harness(make_settings(batch=2)) as rig:
         freeze_after(rig.ranks[0], 3)
-        streams = [rig.engine.submit(request) for request in REQUESTS]
+        streams = [rig.submit(request) for request in REQUESTS]
         await anext(streams[0])
         assert rig.metric("requests_running") == rig.metric("requests_queued") == 2
         for stream in streams * 2:
@@ -58,8 +58,8 @@ async def test_closing_streams_clears_the_gauges():
 @asynchronous
 async def test_a_client_that_does_not_read_holds_nobody_up_and_gets_one_update():
     async with harness(make_settings()) as rig:
-        idle = rig.engine.submit(REQUESTS[0])
-        await read(rig.engine.submit(make_request([5], 60)))
+        idle = rig.submit(REQUESTS[0])
+        await read(rig.submit(make_request([5], 60)))
         assert [update async for update in idle] == [Update(*alone(REQUESTS[0]))]
 
 
@@ -69,13 +69,13 @@ async def test_refusals_say_why():
     settings.limits.max_queued_tokens.value = 12
     async with harness(settings, start=False) as rig:
         with pytest.raises(Unavailable, match="starting"):
-            rig.engine.submit(REQUESTS[0])
+            rig.submit(REQUESTS[0])
         await rig.start_group()
         with pytest.raises(InvalidRequest, match=r"257 tokens.*limit of 256"):
-            rig.engine.submit(make_request([1], 256))
-        streams = [rig.engine.submit(request) for request in REQUESTS[:2]]
+            rig.submit(make_request([1], 256))
+        streams = [rig.submit(request) for request in REQUESTS[:2]]
         with pytest.raises(Overloaded, match=r"holds 10 .* 5 more.*limit of 12"):
-            rig.engine.submit(REQUESTS[2])
+            rig.submit(REQUESTS[2])
         rig.engine.abort(Unavailable("Stopping."))
         for stream in streams:
             with pytest.raises(Unavailable, match="Stopping"):
@@ -83,14 +83,27 @@ async def test_refusals_say_why():
 
 
 @asynchronous
+async def test_a_call_is_judged_whole_against_the_queue_before_it():
+    settings = make_settings()
+    settings.limits.max_queued_tokens.value = 12
+    async with harness(settings) as rig:
+        answers = await asyncio.gather(*map(read, rig.engine.submit(REQUESTS)))
+        assert answers == [alone(request) for request in REQUESTS]
+        rig.submit(REQUESTS[0])
+        with pytest.raises(Overloaded, match=r"holds 5 .* 10 more"):
+            rig.engine.submit(REQUESTS[1:3])
+        assert rig.metric("requests_queued") == 1
+
+
+@asynchronous
 async def test_streams_are_kept_alive_and_go_on_after_a_restart():
     async with harness(make_settings(keep_alive_seconds=0.01)) as rig:
         freeze_after(rig.ranks[1], 5)
-        readers = [asyncio.create_task(read(rig.engine.submit(r))) for r in REQUESTS[:3]]
+        readers = [asyncio.create_task(read(rig.submit(r))) for r in REQUESTS[:3]]
         await until(lambda: rig.metric("generated_tokens_total") == 15)
         await rig.kill_group()
         assert not rig.engine.ready
-        late = rig.engine.submit(REQUESTS[3])
+        late = rig.submit(REQUESTS[3])
         assert [await anext(late), await anext(late)] == [Update([], [])] * 2
         assert (await rig.start_group(size=3)).ready.epoch == 1
         rig.engine.group_down(GroupDown(epoch=0, cause="old news"))
@@ -112,23 +125,23 @@ async def test_a_stream_that_breaks_unannounced_leads_to_a_restart_request():
 async def test_requests_are_held_only_so_long_and_service_returns_with_the_shards():
     async with harness(make_settings(recovery_timeout_seconds=0.05)) as rig:
         freeze_after(rig.ranks[0], 3)
-        stream = rig.engine.submit(REQUESTS[0])
+        stream = rig.submit(REQUESTS[0])
         await until(lambda: rig.metric("generated_tokens_total") == 3)
         await rig.kill_group()
         assert len((await anext(stream)).tokens) == 3
         with pytest.raises(Unavailable, match=r"0\.05 seconds that --recovery-timeout"):
             await anext(stream)
         with pytest.raises(Unavailable, match="restarting"):
-            rig.engine.submit(REQUESTS[0])
+            rig.submit(REQUESTS[0])
         await rig.start_group()
-        assert await read(rig.engine.submit(REQUESTS[0])) == alone(REQUESTS[0])
+        assert await read(rig.submit(REQUESTS[0])) == alone(REQUESTS[0])
 
 
 @asynchronous
 async def test_a_request_that_crashes_the_shards_fails_alone():
     async with harness(make_settings()) as rig:
-        readers = [asyncio.create_task(read(rig.engine.submit(r))) for r in REQUESTS]
-        poisoned = asyncio.create_task(read(rig.engine.submit(make_request([1, POISON_TOKEN]))))
+        readers = [asyncio.create_task(read(rig.submit(r))) for r in REQUESTS]
+        poisoned = asyncio.create_task(read(rig.submit(make_request([1, POISON_TOKEN]))))
         while not poisoned.done():
             assert (await rig.next_message()).HasField("restart")
             await rig.kill_group()

@@ -110,8 +110,7 @@ class HttpApp:
                 await response.write(event(content) + kind.END)
                 await response.end()
             else:
-                retry = isinstance(error, Overloaded | Unavailable)
-                await response.json(status, content, [(b"retry-after", b"1")] if retry else [])
+                await response.json(status, content, _retry_headers(error))
 
     async def _parse(self, kind: type[Call], body: bytes) -> Call:
         return await self._service.parse(body, lambda: kind(body, self._service))
@@ -176,6 +175,13 @@ class HttpApp:
         _, content = kind.error(InvalidRequest(message))
         headers = [(b"allow", allowed.encode())] if allowed else []
         await response.json(405 if allowed else 404, content, headers)
+
+
+def _retry_headers(error: RequestError) -> Headers:
+    if isinstance(error, Overloaded | Unavailable):
+        return [(b"retry-after", b"1")]
+    # OpenAI's SDKs retry a 500, and each try of a request that crashes the shards costs restarts.
+    return [(b"x-should-retry", b"false")]
 
 
 def _seed_header(call: Call) -> tuple[bytes, bytes]:

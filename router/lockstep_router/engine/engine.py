@@ -102,16 +102,13 @@ class Engine:
             self.ready = False
             self._down.set()
 
-    def submit(self, request: TokenRequest) -> TokenStream:
-        """Queues a request. While the shards restart, it is held like the others."""
+    def submit(self, requests: Sequence[TokenRequest]) -> list[TokenStream]:
+        """Queues all of a call's requests, or none. While the shards restart, they are held."""
         if self._refusal:
             raise Unavailable(self._refusal)
-        self._require_room(request)
-        job = self._scheduler.submit(request)
-        stream = TokenStream(self._settings.keep_alive_seconds, lambda: self._cancel(job))
-        self._streams[job] = stream
+        self._require_room(requests)
         self._may_schedule.set()
-        return stream
+        return [self._queue(request) for request in requests]
 
     def abort(self, error: RequestError) -> None:
         """Fails every open request."""
@@ -120,17 +117,23 @@ class Engine:
             # One exception raised in many tasks would collect all their tracebacks.
             stream.fail(type(error)(*error.args))
 
-    def _require_room(self, request: TokenRequest) -> None:
+    def _queue(self, request: TokenRequest) -> TokenStream:
+        job = self._scheduler.submit(request)
+        stream = TokenStream(self._settings.keep_alive_seconds, lambda: self._cancel(job))
+        self._streams[job] = stream
+        return stream
+
+    def _require_room(self, requests: Sequence[TokenRequest]) -> None:
         limits, capacity = self._settings.limits, self._settings.capacity
-        length = len(request.prompt)
-        total = length + request.max_new_tokens
+        length = sum(len(request.prompt) for request in requests)
+        total = max(len(request.prompt) + request.max_new_tokens for request in requests)
         if total > capacity.num_pages * capacity.page_size:
             raise InvalidRequest(
                 f"The request may reach {total} tokens, more than the whole KV pool holds. "
                 + explain(limits.max_batch_total_tokens)
             )
         queued = self._scheduler.batch.waiting.prompt_tokens
-        # An empty queue takes any prompt, which could otherwise never be served.
+        # An empty queue takes any call, which could otherwise never be served.
         if queued and queued + length > limits.max_queued_tokens.value:
             raise Overloaded(
                 f"The queue holds {queued} prompt tokens and has no room for {length} more. "
