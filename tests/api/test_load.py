@@ -1,6 +1,8 @@
 """Disconnects, overload and huge prompts, against a server with 4 running places of 8."""
 
 import contextlib
+import itertools
+import json
 import select
 
 import grpc
@@ -54,6 +56,45 @@ def test_dropped_clients_leave_nothing_and_count_once_as_cancelled(strict_server
         wait_until(lambda: samples(strict_server)["lockstep_requests_running",], "work to start")
     assert outcomes.settled() == {"cancelled": 8}
     assert_clean(strict_server)
+
+
+@contextlib.contextmanager
+def flowing(server):
+    """An endless stream, as the running count of its tokens. Leaving the block disconnects."""
+    body = ENDLESS | {"stream": True, "return_token_ids": True}
+    with http.stream("POST", f"{server.url}/v1/completions", json=body) as response:
+        chunks = (json.loads(line[6:]) for line in response.iter_lines() if line[:7] == "data: {")
+        yield itertools.accumulate(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+
+
+def generated(server):
+    return samples(server)["lockstep_generated_tokens_total",]
+
+
+def test_generation_stops_when_the_client_goes(strict_server):
+    before = generated(strict_server)
+    with flowing(strict_server) as counts:
+        next(counts)
+    assert_clean(strict_server)
+    assert 0 < generated(strict_server) - before < ENDLESS["max_tokens"] / 10
+
+
+@pytest.mark.parametrize("api", ["openai", "tgi", "grpc"])
+def test_an_urgent_request_takes_a_place_in_a_full_batch(strict_server, api):
+    server, preemptions = strict_server, ("lockstep_preemptions_total",)
+    with endless(server, 4):
+        wait_for_gauge(server, "lockstep_requests_running", 4)
+        before = samples(server)[preemptions]
+        urgent = {"max_new_tokens": 2, "priority": -1}
+        if api == "openai":
+            answer(server, "/v1/completions", prompt="two", max_tokens=2, priority=-1)
+        elif api == "tgi":
+            answer(server, "/generate", inputs="two", parameters=urgent)
+        else:
+            stub(server).Generate(pb.GenerateRequest(text="two", **urgent), timeout=120)
+        assert samples(server)[preemptions] == before + 1
+        wait_for_gauge(server, "lockstep_requests_running", 4)
+    assert_clean(server)
 
 
 def test_a_dropped_call_cancels_all_its_choices(strict_server):
@@ -130,6 +171,24 @@ def test_huge_prompts_hold_up_neither_health_nor_a_stream(tiny_server):
         assert {status_of(client) for client in answered} == {422}
     counts = outcomes.settled()
     assert (counts["success"], counts["invalid"] + counts["cancelled"]) == (2, 16)
+
+
+def test_an_open_stream_keeps_flowing_while_huge_prompts_arrive(strict_server):
+    server, before = strict_server, generated(strict_server)
+    with flowing(server) as counts, contextlib.ExitStack() as stack:
+        next(counts)
+        huge = [
+            stack.enter_context(send_only(server, "/generate", inputs=HUGE_PROMPT))
+            for _ in range(7)
+        ]
+        wait_until(lambda: select.select(huge, [], [], 0)[0], "the first refusal")
+        # Tokens that are yet to be generated, so that none of them is already in the socket.
+        target = generated(server) - before + 10
+        assert any(count >= target for count in counts)
+        answered = select.select(huge, [], [], 0)[0]
+        assert len(answered) < len(huge)
+        assert {status_of(client) for client in answered} == {422}
+    assert_clean(server)
 
 
 def test_only_successes_have_a_duration_and_no_prompt_is_logged(strict_server):

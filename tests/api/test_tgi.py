@@ -109,3 +109,18 @@ def test_info_tells_what_is_in_force(strict_server):
     assert (info["prefix_caching"], info["speculation"]) == (True, None)
     assert info["settings"]["max-input-tokens"]["value"] == "3000"
     assert "--max-input-tokens" in info["settings"]["max-input-tokens"]["origin"]
+
+
+def test_input_details_are_whole_though_the_prompt_is_cached(tiny_server):
+    def details(**parameters):
+        parameters |= {"max_new_tokens": 1, "truncate": 65, "details": True}
+        return answer(tiny_server, "/generate", inputs="Scored. " * 9, parameters=parameters)
+
+    # Two full pages, and one token more.
+    first, second = (details(decoder_input_details=True) for _ in range(2))
+    assert first == second
+    logprobs = [token["logprob"] for token in second["details"]["prefill"]]
+    assert [logprob is None for logprob in logprobs] == [True] + [False] * 64
+    hits = tiny_server.metric("lockstep_prefix_cache_hit_tokens_total")
+    details()
+    assert tiny_server.metric("lockstep_prefix_cache_hit_tokens_total") == hits + 64
