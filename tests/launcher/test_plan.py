@@ -10,7 +10,7 @@ from lockstep_launcher.cgroups import MemoryLimit
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.handover import to_message
 from lockstep_launcher.host import Core, Host
-from lockstep_launcher.memory import ROUTER_BYTES
+from lockstep_launcher.memory import ROUTER_BYTES, ROUTER_BYTES_PER_PAYLOAD_BYTE
 from lockstep_launcher.models import Model
 from lockstep_launcher.plan import check_speculation, make_plan
 from lockstep_launcher.sources import read_choices
@@ -58,6 +58,7 @@ def memory_needed(settings, *configs):
     capacity = settings.capacity
     return (
         ROUTER_BYTES
+        + settings.limits.payload_limit.value * ROUTER_BYTES_PER_PAYLOAD_BYTE
         + settings.num_shard * footprint.INTERPRETER_BYTES
         + sum(
             footprint.weight_bytes(config, share)
