@@ -72,10 +72,25 @@ INLINE void add_product(Floats& sum, const float& value, Floats weights,
     return;
   }
 #endif
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(splat(value)));
+#elif defined(__AVX2__)
+  // `volatile` keeps the order, without which 16 registers are not enough.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(splat(value)));
 #else
   sum = fma(splat(value), weights, sum);
+#endif
+}
+
+// The upper 16 bits of each lane. AVX2 reads the mask from memory: in a register, it would push two
+// of a tile's sums out to the stack.
+INLINE Floats upper_halves(Words words) {
+  static constexpr Words kMask = Words{} + 0xFFFF0000;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("vpand %1, %0, %0" : "+v"(words) : "m"(kMask));
+  return (Floats)words;
+#else
+  return (Floats)(words & kMask);
 #endif
 }
 

@@ -75,7 +75,7 @@ INLINE void accumulate_pair(Floats (&sums)[Height][Vectors], const Operand<F>* x
       UNROLL for (int v = 0; v < Vectors; ++v) {
         if constexpr (F == Format::bfloat16) {
           const Words pairs = load<Words>(w + 2 * v * kLanes);
-          weights[v] = (Floats)(k ? pairs & 0xFFFF0000 : pairs << 16);
+          weights[v] = k ? upper_halves(pairs) : (Floats)(pairs << 16);
         } else {
           weights[v] = widen<F>(load<Halves>(w + k * kBlock + v * kLanes));
         }
