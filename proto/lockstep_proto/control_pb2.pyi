@@ -201,10 +201,13 @@ class RouterStart(_message.Message):
     SETTINGS_FIELD_NUMBER: _builtins.int
     HTTP_SOCKET_FD_FIELD_NUMBER: _builtins.int
     GRPC_SOCKET_FD_FIELD_NUMBER: _builtins.int
+    ONLY_CHECK_FIELD_NUMBER: _builtins.int
     http_socket_fd: _builtins.int
     """An inherited TCP socket that listens on the HTTP port."""
     grpc_socket_fd: _builtins.int
     """An inherited socket that only holds the gRPC port, to be closed just before gRPC binds it."""
+    only_check: _builtins.bool
+    """Only read the tokenizer and the TLS files, and exit."""
     @_builtins.property
     def settings(self) -> _settings_pb2.Settings: ...
     def __init__(
@@ -213,10 +216,11 @@ class RouterStart(_message.Message):
         settings: _settings_pb2.Settings | None = ...,
         http_socket_fd: _builtins.int = ...,
         grpc_socket_fd: _builtins.int = ...,
+        only_check: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grpc_socket_fd", b"grpc_socket_fd", "http_socket_fd", b"http_socket_fd", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grpc_socket_fd", b"grpc_socket_fd", "http_socket_fd", b"http_socket_fd", "only_check", b"only_check", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,6 +43,11 @@ class Settings(_message.Message):
     GRPC_PORT_FIELD_NUMBER: _builtins.int
     LOG_LEVEL_FIELD_NUMBER: _builtins.int
     IN_FORCE_FIELD_NUMBER: _builtins.int
+    JSON_OUTPUT_FIELD_NUMBER: _builtins.int
+    API_FIELD_NUMBER: _builtins.int
+    STATS_INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
+    OTLP_ENDPOINT_FIELD_NUMBER: _builtins.int
+    OTLP_SERVICE_NAME_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """"bfloat16" or "float16"."""
     num_shard: _builtins.int
@@ -70,6 +75,12 @@ class Settings(_message.Message):
     grpc_port: _builtins.int
     log_level: _builtins.str
     """A level name of Python's logging."""
+    json_output: _builtins.bool
+    stats_interval_seconds: _builtins.float
+    """The time between two log lines about the load, while there is any."""
+    otlp_endpoint: _builtins.str
+    """Where traces go; empty for nowhere."""
+    otlp_service_name: _builtins.str
     @_builtins.property
     def model(self) -> Global___Model: ...
     @_builtins.property
@@ -84,6 +95,8 @@ class Settings(_message.Message):
     def in_force(self) -> _containers.RepeatedCompositeFieldContainer[Global___SettingInForce]:
         """Every setting by its flag's name, for users to read back."""
 
+    @_builtins.property
+    def api(self) -> Global___Api: ...
     def __init__(
         self,
         *,
@@ -108,14 +121,75 @@ class Settings(_message.Message):
         grpc_port: _builtins.int = ...,
         log_level: _builtins.str = ...,
         in_force: _abc.Iterable[Global___SettingInForce] | None = ...,
+        json_output: _builtins.bool = ...,
+        api: Global___Api | None = ...,
+        stats_interval_seconds: _builtins.float = ...,
+        otlp_endpoint: _builtins.str = ...,
+        otlp_service_name: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "draft_model", b"draft_model", "limits", b"limits", "model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "capacity", b"capacity", "draft_model", b"draft_model", "limits", b"limits", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_untrained_model", b"allow_untrained_model", "audit_interval_seconds", b"audit_interval_seconds", "capacity", b"capacity", "cpu_kernels", b"cpu_kernels", "draft_model", b"draft_model", "dtype", b"dtype", "graceful_termination_seconds", b"graceful_termination_seconds", "grpc_port", b"grpc_port", "hostname", b"hostname", "in_force", b"in_force", "keep_alive_seconds", b"keep_alive_seconds", "limits", b"limits", "log_level", b"log_level", "model", b"model", "num_shard", b"num_shard", "port", b"port", "prefix_caching", b"prefix_caching", "recovery_timeout_seconds", b"recovery_timeout_seconds", "speculate", b"speculate", "target_step_seconds", b"target_step_seconds", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_untrained_model", b"allow_untrained_model", "api", b"api", "audit_interval_seconds", b"audit_interval_seconds", "capacity", b"capacity", "cpu_kernels", b"cpu_kernels", "draft_model", b"draft_model", "dtype", b"dtype", "graceful_termination_seconds", b"graceful_termination_seconds", "grpc_port", b"grpc_port", "hostname", b"hostname", "in_force", b"in_force", "json_output", b"json_output", "keep_alive_seconds", b"keep_alive_seconds", "limits", b"limits", "log_level", b"log_level", "model", b"model", "num_shard", b"num_shard", "otlp_endpoint", b"otlp_endpoint", "otlp_service_name", b"otlp_service_name", "port", b"port", "prefix_caching", b"prefix_caching", "recovery_timeout_seconds", b"recovery_timeout_seconds", "speculate", b"speculate", "stats_interval_seconds", b"stats_interval_seconds", "target_step_seconds", b"target_step_seconds", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Settings: _TypeAlias = Settings  # noqa: Y015
+
+@_typing.final
+class Api(_message.Message):
+    """How the public ports behave."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIALECT_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    TLS_CERT_FIELD_NUMBER: _builtins.int
+    TLS_KEY_FIELD_NUMBER: _builtins.int
+    CORS_ORIGINS_FIELD_NUMBER: _builtins.int
+    SERVED_MODEL_NAME_FIELD_NUMBER: _builtins.int
+    OUTPUT_FORMATTER_FIELD_NUMBER: _builtins.int
+    TGI_COMPAT_FIELD_NUMBER: _builtins.int
+    REFUSE_GRAMMARS_FIELD_NUMBER: _builtins.int
+    COMPUTE_TYPE_FIELD_NUMBER: _builtins.int
+    dialect: _builtins.str
+    """"tgi", "lmi" or "lmi-async"."""
+    key: _builtins.str
+    """Empty: no key is asked for."""
+    tls_cert: _builtins.str
+    """Paths of PEM files; empty for plain text."""
+    tls_key: _builtins.str
+    served_model_name: _builtins.str
+    output_formatter: _builtins.str
+    """LMI's "json", "jsonlines" or "sse"; empty to let each request choose."""
+    tgi_compat: _builtins.bool
+    refuse_grammars: _builtins.bool
+    compute_type: _builtins.str
+    """For TGI's x-compute-type header."""
+    @_builtins.property
+    def cors_origins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """"*" stands for any."""
+
+    def __init__(
+        self,
+        *,
+        dialect: _builtins.str = ...,
+        key: _builtins.str = ...,
+        tls_cert: _builtins.str = ...,
+        tls_key: _builtins.str = ...,
+        cors_origins: _abc.Iterable[_builtins.str] | None = ...,
+        served_model_name: _builtins.str = ...,
+        output_formatter: _builtins.str = ...,
+        tgi_compat: _builtins.bool = ...,
+        refuse_grammars: _builtins.bool = ...,
+        compute_type: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_type", b"compute_type", "cors_origins", b"cors_origins", "dialect", b"dialect", "key", b"key", "output_formatter", b"output_formatter", "refuse_grammars", b"refuse_grammars", "served_model_name", b"served_model_name", "tgi_compat", b"tgi_compat", "tls_cert", b"tls_cert", "tls_key", b"tls_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Api: _TypeAlias = Api  # noqa: Y015
 
 @_typing.final
 class Model(_message.Message):
@@ -125,6 +199,9 @@ class Model(_message.Message):
     SHA_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    ROPE_SCALING_FIELD_NUMBER: _builtins.int
+    ROPE_FACTOR_FIELD_NUMBER: _builtins.int
+    TRUST_REMOTE_CODE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """As the user named it."""
     sha: _builtins.str
@@ -132,6 +209,11 @@ class Model(_message.Message):
     path: _builtins.str
     """A local folder with config, tokenizer and weights."""
     vocab_size: _builtins.int
+    rope_scaling: _builtins.str
+    """A rope type and its factor, in place of those in config.json; empty to keep them."""
+    rope_factor: _builtins.float
+    trust_remote_code: _builtins.bool
+    """Whether the tokenizer may be code from the model's folder."""
     def __init__(
         self,
         *,
@@ -139,10 +221,13 @@ class Model(_message.Message):
         sha: _builtins.str = ...,
         path: _builtins.str = ...,
         vocab_size: _builtins.int = ...,
+        rope_scaling: _builtins.str = ...,
+        rope_factor: _builtins.float = ...,
+        trust_remote_code: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "path", b"path", "sha", b"sha", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "path", b"path", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "sha", b"sha", "trust_remote_code", b"trust_remote_code", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,6 +250,9 @@ class Limits(_message.Message):
     MAX_STOP_SEQUENCES_FIELD_NUMBER: _builtins.int
     MAX_TOP_N_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_CLIENT_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_BEST_OF_FIELD_NUMBER: _builtins.int
+    MAX_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_SCHEMA_BYTES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def max_total_tokens(self) -> Global___Limit: ...
     @_builtins.property
@@ -201,6 +289,14 @@ class Limits(_message.Message):
     def max_client_batch_size(self) -> Global___Limit:
         """Prompts times choices in one call."""
 
+    @_builtins.property
+    def max_best_of(self) -> Global___Limit: ...
+    @_builtins.property
+    def max_output_tokens(self) -> Global___Limit: ...
+    @_builtins.property
+    def max_schema_bytes(self) -> Global___Limit:
+        """Bytes of a request's schemas, regex and tools together."""
+
     def __init__(
         self,
         *,
@@ -215,10 +311,13 @@ class Limits(_message.Message):
         max_stop_sequences: Global___Limit | None = ...,
         max_top_n_tokens: Global___Limit | None = ...,
         max_client_batch_size: Global___Limit | None = ...,
+        max_best_of: Global___Limit | None = ...,
+        max_output_tokens: Global___Limit | None = ...,
+        max_schema_bytes: Global___Limit | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_size", b"max_batch_size", "max_batch_total_tokens", b"max_batch_total_tokens", "max_client_batch_size", b"max_client_batch_size", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_queued_tokens", b"max_queued_tokens", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "payload_limit", b"payload_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_size", b"max_batch_size", "max_batch_total_tokens", b"max_batch_total_tokens", "max_best_of", b"max_best_of", "max_client_batch_size", b"max_client_batch_size", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_output_tokens", b"max_output_tokens", "max_queued_tokens", b"max_queued_tokens", "max_schema_bytes", b"max_schema_bytes", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "payload_limit", b"payload_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_size", b"max_batch_size", "max_batch_total_tokens", b"max_batch_total_tokens", "max_client_batch_size", b"max_client_batch_size", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_queued_tokens", b"max_queued_tokens", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "payload_limit", b"payload_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_size", b"max_batch_size", "max_batch_total_tokens", b"max_batch_total_tokens", "max_best_of", b"max_best_of", "max_client_batch_size", b"max_client_batch_size", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_output_tokens", b"max_output_tokens", "max_queued_tokens", b"max_queued_tokens", "max_schema_bytes", b"max_schema_bytes", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "payload_limit", b"payload_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -162,6 +162,9 @@ class Work(_message.Message):
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_DRAFTS_FIELD_NUMBER: _builtins.int
     DRAFT_CATCH_UP_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
+    MAX_PROPOSALS_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     num_tokens: _builtins.int
     """At least 1."""
@@ -171,6 +174,8 @@ class Work(_message.Message):
     It drafts only if that catches it up, which takes 1 or 2 after a step in which it drafted.
     Only for work that samples. The draft model's K and V live in a part of the same pages.
     """
+    max_proposals: _builtins.int
+    """After sampling, the shard guesses up to this many further tokens from n-grams."""
     @_builtins.property
     def start(self) -> Global___SequenceStart:
         """Set in the sequence's first work."""
@@ -179,6 +184,14 @@ class Work(_message.Message):
     def new_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Appended to the page table, which must then hold computed + num_tokens + max_drafts tokens."""
 
+    @_builtins.property
+    def masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Under a grammar, the tokens that each sample may be: bit i % 8 of byte i / 8 allows id i.
+        The shard then makes no drafts, but checks `drafts`, of which there are max_drafts.
+        """
+
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -188,10 +201,13 @@ class Work(_message.Message):
         num_tokens: _builtins.int = ...,
         max_drafts: _builtins.int = ...,
         draft_catch_up: _builtins.int = ...,
+        masks: _abc.Iterable[_builtins.bytes] | None = ...,
+        drafts: _abc.Iterable[_builtins.int] | None = ...,
+        max_proposals: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_catch_up", b"draft_catch_up", "max_drafts", b"max_drafts", "new_pages", b"new_pages", "num_tokens", b"num_tokens", "sequence_id", b"sequence_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_catch_up", b"draft_catch_up", "drafts", b"drafts", "masks", b"masks", "max_drafts", b"max_drafts", "max_proposals", b"max_proposals", "new_pages", b"new_pages", "num_tokens", b"num_tokens", "sequence_id", b"sequence_id", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -278,6 +294,7 @@ class Sampling(_message.Message):
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     CHOICE_INDEX_FIELD_NUMBER: _builtins.int
+    TYPICAL_P_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """0 is greedy."""
     top_k: _builtins.int
@@ -292,6 +309,8 @@ class Sampling(_message.Message):
     presence_penalty: _builtins.float
     seed: _builtins.int
     choice_index: _builtins.int
+    typical_p: _builtins.float
+    """0 and 1 keep every token."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     def __init__(
@@ -307,10 +326,11 @@ class Sampling(_message.Message):
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         seed: _builtins.int = ...,
         choice_index: _builtins.int = ...,
+        typical_p: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -385,6 +405,7 @@ class WorkResult(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     NUM_DRAFTS_FIELD_NUMBER: _builtins.int
     NUM_DRAFT_COMPUTED_FIELD_NUMBER: _builtins.int
+    PROPOSALS_FIELD_NUMBER: _builtins.int
     num_drafts: _builtins.int
     """How many drafts were checked."""
     num_draft_computed: _builtins.int
@@ -396,6 +417,8 @@ class WorkResult(_message.Message):
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScoredToken]:
         """The prompt tokens scored in this step: those that follow a token that was computed in it."""
 
+    @_builtins.property
+    def proposals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -403,10 +426,11 @@ class WorkResult(_message.Message):
         prompt: _abc.Iterable[Global___ScoredToken] | None = ...,
         num_drafts: _builtins.int = ...,
         num_draft_computed: _builtins.int = ...,
+        proposals: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_draft_computed", b"num_draft_computed", "num_drafts", b"num_drafts", "prompt", b"prompt", "sampled", b"sampled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_draft_computed", b"num_draft_computed", "num_drafts", b"num_drafts", "prompt", b"prompt", "proposals", b"proposals", "sampled", b"sampled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,12 +1,13 @@
 """A shard process. The launcher starts it with the rank as argument, for `ps` to show."""
 
 import gc
+import logging
 import os
 import signal
 import sys
-import traceback
 from typing import NoReturn
 
+from lockstep_proto import logs
 from lockstep_proto.channel import Channel
 from lockstep_proto.control_pb2 import FromShard, ShardReady, ShardStart
 from lockstep_shard.config import ModelError
@@ -15,6 +16,7 @@ from lockstep_shard.heartbeat import Heart
 
 
 def serve(launcher: Channel, start: ShardStart) -> NoReturn:
+    logs.start(f"shard {start.rank}", start.settings.log_level, start.settings.json_output)
     # Threads inherit this, and memory is then first touched on the right NUMA node.
     if start.cores and sys.platform == "linux":
         os.sched_setaffinity(0, start.cores)
@@ -52,7 +54,7 @@ def main() -> NoReturn:
     except (ModelError, ShardError) as error:
         launcher.send(FromShard(failure=str(error)))
     except Exception as error:
-        traceback.print_exc()
+        logging.getLogger("lockstep_shard").exception("The shard cannot go on.")
         launcher.send(FromShard(failure=f"{type(error).__name__}: {error}"))
     # An orderly exit would wait for gRPC's threads, which wait for results.
     os._exit(1)

@@ -2,15 +2,16 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 ARCHITECTURES = ("LlamaForCausalLM",)
-ROPE_TYPES = ("default", "llama3")
+ROPE_TYPES = ("default", "llama3", "linear", "dynamic", "yarn")
 MAX_JSON_BYTES = 16 << 20
 MAX_SIZE = 1 << 24
 MAX_LAYERS = 1024
+MAX_ROPE_FACTOR = 1024
 
 
 class ModelError(Exception):
@@ -26,6 +27,25 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """Linear, dynamic or YaRN scaling, for `factor` times the original context."""
+
+    kind: str
+    factor: float
+    original_context: int
+    # The rest are YaRN's.
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    # None: YaRN's own formula.
+    attention_factor: float | None = None
+
+    @property
+    def context(self) -> int:
+        return min(MAX_SIZE, int(self.original_context * self.factor))
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
@@ -38,7 +58,18 @@ class ModelConfig:
     max_position_embeddings: int
     tied_head: bool
     rope_theta: float
-    rope_scaling: Llama3Scaling | None
+    rope_scaling: Llama3Scaling | Stretch | None
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a sequence may have."""
+        stretched = self.rope_scaling.context if isinstance(self.rope_scaling, Stretch) else 0
+        return max(self.max_position_embeddings, stretched)
+
+    def stretched(self, kind: str, factor: float) -> "ModelConfig":
+        """With the user's rope scaling, if there is one, in place of the model's own."""
+        scaling = Stretch(kind, factor, self.max_position_embeddings)
+        return replace(self, rope_scaling=scaling) if kind else self
 
     def columns(self, heads: range) -> range:
         """The columns of a projection that these heads take."""
@@ -74,6 +105,8 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def _check_supported(fields: dict[str, Any]) -> None:
+    if "medusa_num_heads" in fields:
+        raise ValueError("this is a Medusa model. Serve its base model, with --speculate")
     named = fields.get("architectures") or fields.get("model_type")
     if named != "llama" and not any(named == [name] for name in ARCHITECTURES):
         raise ValueError(f"the architecture is {named!r}; Lockstep has {', '.join(ARCHITECTURES)}")
@@ -90,12 +123,12 @@ def _parse(fields: dict[str, Any]) -> ModelConfig:
     head_dim = _size(fields, "head_dim", hidden_size // num_heads)
     if num_heads % num_kv_heads:
         raise ValueError(f"{num_heads} attention heads do not divide among {num_kv_heads} KV heads")
-    if head_dim % 2:
-        raise ValueError(f"head_dim is {head_dim}, but rope needs an even number")
+    if head_dim % 2 or head_dim == 2:
+        raise ValueError(f"head_dim is {head_dim}, but rope needs an even number from 4")
     tied_head = fields.get("tie_word_embeddings", False)
     if not isinstance(tied_head, bool):
         raise ValueError(f"tie_word_embeddings must be true or false, not {tied_head!r}")
-    rope = _rope_fields(fields)
+    rope, positions = _rope_fields(fields), _size(fields, "max_position_embeddings", 2048)
     return ModelConfig(
         vocab_size=_size(fields, "vocab_size"),
         hidden_size=hidden_size,
@@ -105,10 +138,10 @@ def _parse(fields: dict[str, Any]) -> ModelConfig:
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         norm_eps=_positive(fields, "rms_norm_eps", 1e-6),
-        max_position_embeddings=_size(fields, "max_position_embeddings", 2048),
+        max_position_embeddings=positions,
         tied_head=tied_head,
         rope_theta=_positive(rope, "rope_theta", 10_000.0),
-        rope_scaling=_rope_scaling(rope),
+        rope_scaling=_rope_scaling(rope, positions),
     )
 
 
@@ -127,12 +160,14 @@ def _rope_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return rope
 
 
-def _rope_scaling(rope: dict[str, Any]) -> Llama3Scaling | None:
+def _rope_scaling(rope: dict[str, Any], positions: int) -> Llama3Scaling | Stretch | None:
     kind = rope.get("rope_type", "default")
     if kind not in ROPE_TYPES:
         raise ValueError(f"the rope type is {kind!r}; Lockstep has {', '.join(ROPE_TYPES)}")
     if kind == "default":
         return None
+    if kind != "llama3":
+        return _stretch(kind, rope, positions)
     scaling = Llama3Scaling(
         factor=_positive(rope, "factor"),
         low_freq_factor=_positive(rope, "low_freq_factor"),
@@ -142,6 +177,29 @@ def _rope_scaling(rope: dict[str, Any]) -> Llama3Scaling | None:
     if scaling.high_freq_factor <= scaling.low_freq_factor:
         raise ValueError("high_freq_factor must be greater than low_freq_factor")
     return scaling
+
+
+def _stretch(kind: str, rope: dict[str, Any], positions: int) -> Stretch:
+    factor = _positive(rope, "factor")
+    if not 1 <= factor <= MAX_ROPE_FACTOR:
+        raise ValueError(f"the rope factor must be from 1 to {MAX_ROPE_FACTOR}, not {factor:g}")
+    if kind == "linear":
+        # Checkpoints differ in whether max_position_embeddings counts the scaling. Assume it does.
+        return Stretch(kind, factor, int(positions / factor))
+    if kind == "dynamic":
+        return Stretch(kind, factor, positions)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        raise ValueError("YaRN's mscale_all_dim is set, which Lockstep does not support")
+    given = rope.get("attention_factor") is not None
+    return Stretch(
+        kind,
+        factor,
+        _size(rope, "original_max_position_embeddings", positions),
+        beta_fast=_positive(rope, "beta_fast", Stretch.beta_fast),
+        beta_slow=_positive(rope, "beta_slow", Stretch.beta_slow),
+        truncate=bool(rope.get("truncate", True)),
+        attention_factor=_positive(rope, "attention_factor") if given else None,
+    )
 
 
 def _positive(fields: dict[str, Any], name: str, default: float | None = None) -> float:

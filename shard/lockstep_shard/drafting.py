@@ -10,11 +10,8 @@ from lockstep_shard.sequence import Sequence
 SHORTEST_NGRAM, LONGEST_NGRAM = 2, 8
 
 
-def draft_from_ngrams(sequence: Sequence, work: Work) -> int:
-    """Writes drafts after the sequence's tokens, and returns how many."""
-    drafts = continuation(sequence.tokens[: sequence.length], work.max_drafts)
-    sequence.tokens[sequence.length : sequence.length + len(drafts)] = drafts
-    return len(drafts)
+def guess_from_ngrams(sequence: Sequence, count: int) -> list[int]:
+    return continuation(sequence.tokens[: sequence.length], count).tolist() if count else []
 
 
 def continuation(tokens: NDArray[np.int32], count: int) -> NDArray[np.int32]:

@@ -7,7 +7,7 @@ import torch
 from lockstep_proto.settings_pb2 import Capacity
 from lockstep_proto.shard_pb2 import PagePair, ScoredToken, Step, StepResult, Work, WorkResult
 from lockstep_shard.backends.base import Backend
-from lockstep_shard.drafting import draft_from_model, draft_from_ngrams
+from lockstep_shard.drafting import draft_from_model, guess_from_ngrams
 from lockstep_shard.executor import Executor, Part
 from lockstep_shard.sequence import Sequence
 
@@ -28,9 +28,13 @@ class Runner:
         drafted = self._draft(batch)
         parts = [_part(*pair, drafts) for pair, drafts in zip(batch, drafted, strict=True)]
         outcomes = self.target.run(parts)
+        results = [_record(*each) for each in zip(parts, drafted, outcomes, strict=True)]
+        for (sequence, work), result in zip(batch, results, strict=True):
+            if work.max_proposals:
+                result.proposals.extend(guess_from_ngrams(sequence, work.max_proposals))
         return StepResult(
             step_id=step.id,
-            work=[_record(*each) for each in zip(parts, drafted, outcomes, strict=True)],
+            work=results,
             pages_equal=[self._pages_equal(pair) for pair in step.compare],
             kernel_seconds=self._kernel_seconds() - kernel_seconds,
             seconds=time.perf_counter() - started,
@@ -54,9 +58,14 @@ class Runner:
         return sequence
 
     def _draft(self, batch: list[tuple[Sequence, Work]]) -> list[int]:
-        if self.draft is not None:
-            return draft_from_model(self.draft, batch)
-        return [draft_from_ngrams(seq, work) if work.max_drafts else 0 for seq, work in batch]
+        counts = draft_from_model(self.draft, batch) if self.draft else [0] * len(batch)
+        for index, (sequence, work) in enumerate(batch):
+            if work.drafts:
+                assert max(work.drafts) < self.target.model.logits.shape[1]
+                counts[index] = sequence.put_drafts(work.drafts)
+            elif work.max_drafts and not self.draft:
+                counts[index] = sequence.put_drafts(guess_from_ngrams(sequence, work.max_drafts))
+        return counts
 
     def _pages_equal(self, pair: PagePair) -> bool:
         bits = self.target.model.cache.view(torch.int16)
@@ -70,7 +79,9 @@ def _part(sequence: Sequence, work: Work, drafts: int) -> Part:
         sequence.score(position)
         for position in range(max(scored.start, start + 1), min(scored.stop, stop + 1))
     ]
-    draws += [sequence.draw(position) for position in range(sequence.length, stop + 1)]
+    sampled = range(sequence.length, stop + 1)
+    masks = work.masks or [b""] * len(sampled)
+    draws += [sequence.draw(position, mask) for position, mask in zip(sampled, masks, strict=True)]
     return Part(sequence, start, stop, draws)
 
 

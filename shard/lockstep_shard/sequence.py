@@ -1,6 +1,6 @@
 """What a shard remembers of a request between steps."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +29,13 @@ class Sequence:
     def add_pages(self, pages: Iterable[int]) -> None:
         self.pages = np.concatenate([self.pages, np.fromiter(pages, np.int32)])
 
-    def draw(self, position: int) -> Draw:
+    def put_drafts(self, drafts: Collection[int]) -> int:
+        self.tokens[self.length : self.length + len(drafts)] = list(drafts)
+        return len(drafts)
+
+    def draw(self, position: int, mask: bytes = b"") -> Draw:
         """Samples the token at this position, as if those before it were all accepted."""
-        return Draw(self._sampler, self.tokens[:position], -1, self._top_logprobs)
+        return Draw(self._sampler, self.tokens[:position], -1, self._top_logprobs, mask)
 
     def score(self, position: int) -> Draw:
         return self.draw(position)._replace(given=int(self.tokens[position]))

@@ -48,8 +48,9 @@ def open_backend(start: ShardStart) -> Backend:
 
 def load_shard(backend: Backend, settings: Settings, rank: int) -> Shard:
     capacity = settings.capacity
-    folders = [Path(model.path) for model in (settings.model, settings.draft_model) if model.path]
-    configs = [read_config(folder) for folder in folders]
+    models = [model for model in (settings.model, settings.draft_model) if model.path]
+    folders = [Path(model.path) for model in models]
+    configs = [read_config(Path(m.path)).stretched(m.rope_scaling, m.rope_factor) for m in models]
     splits = [split_model(config, settings.num_shard) for config in configs]
     # Before the weights are loaded, so that its matrices do not add to the peak of memory.
     for config, slices in zip(configs, splits, strict=True):

@@ -86,10 +86,11 @@ struct Run {
     add(wide), add(pages), add(x);
 
     std::vector<TokenValue> results(3 * kRows);
+    const std::vector<uint8_t> mask(kVocab / 8 + 4, 0x5B);
     std::vector<Draw> draws;
     const TokenValue bias{3, 1.5f};
     for (int row = 0; row < kRows; ++row) {
-      const Sampling sampling{float(row % 4),
+      Sampling sampling{float(row % 4),
                               uint32_t(row % 50),
                               row % 3 ? 0.9f : 1.0f,
                               0.01f,
@@ -99,7 +100,9 @@ struct Run {
                               uint64_t(row),
                               0,
                               row / 2};
+      sampling.typical_p = row % 5 == 1 ? 0.6f : 1;
       draws.push_back({sampling, &bias, 1, tokens.data(), row, {-1, 0}, &results[3 * row], 2});
+      if (row % 3 == 2) draws.back().mask = mask.data();
     }
     kernels.sample(pool, rows(wide, kVocab), draws.data(), kRows);
     for (int row = 0; row < kRows; ++row) results[3 * row + 2] = draws[row].chosen;

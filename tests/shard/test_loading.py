@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from transformers import ROPE_INIT_FUNCTIONS, LlamaConfig
 
 from lockstep_shard.config import ModelConfig, ModelError, read_config
 from lockstep_shard.footprint import page_bytes, weight_bytes
@@ -163,3 +164,12 @@ def test_rope_tables_are_exact_far_out_and_do_not_depend_on_their_length(tmp_pat
         angles = [position * 500_000.0 ** (-i / 24) for i in range(0, 24, 2)]
         expected = [*map(math.cos, angles), *map(math.sin, angles)]
         assert table[position] == pytest.approx(expected, abs=4e-8)
+
+
+def test_dynamic_rope_scaling_is_that_of_transformers_at_the_full_length(tmp_path):
+    config = config_of(tmp_path, rope_scaling={"type": "dynamic", "factor": 4.0})
+    assert config == config_of(tmp_path).stretched("dynamic", 4.0)
+    assert config.context == 4 * 4096
+    reference = LlamaConfig(**TINY | {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}})
+    frequencies, _ = ROPE_INIT_FUNCTIONS["dynamic"](reference, seq_len=config.context)
+    assert np.allclose(rope_table(config, 2)[1, 12:], frequencies.sin(), rtol=1e-5, atol=0)

@@ -18,6 +18,7 @@ from tests.support.checkpoints import TINY, build_checkpoint, random_weights, wr
 # Longer than two spans of attention, and ending inside a page.
 PROMPT = random_tokens(555)
 SEEDED = {"temperature": 0.9, "top_p": 0.95, "top_k": 100, "frequency_penalty": 0.2, "seed": 7}
+YARN = {"factor": 64.0, "original_max_position_embeddings": 64}
 LLAMA3 = {
     "factor": 8.0,
     "low_freq_factor": 1.0,
@@ -46,6 +47,9 @@ def alone(shard):
         ("float16", {"num_key_value_heads": 1, "head_dim": 80}),
         ("float16", {"rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
         ("float16", {"rope_scaling": {"type": "llama3", **LLAMA3}}),
+        ("float16", {"rope_scaling": {"type": "linear", "factor": 3.0}}),
+        ("float16", {"rope_scaling": {"rope_type": "yarn", **YARN}}),
+        ("float16", {"rope_scaling": {"rope_type": "yarn", "truncate": False, **YARN}}),
         ("float16", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}),
     ],
 )

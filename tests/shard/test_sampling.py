@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import TypicalLogitsWarper
 
 from lockstep_shard.backends.base import Draw
 from tests.shard.harness import cpu_backend, sampling
@@ -138,3 +139,21 @@ SHARE = st.floats(0, 1, width=32)
 def test_no_values_give_an_id_outside_the_vocabulary(logits, fields):
     (token,) = draw(logits, [sampling(**fields)], tokens=[0, 1, 2, 1])
     assert token.id in range(len(logits)) and token.logprob <= 0
+
+
+@given(st.integers(0, 999), st.sampled_from([0.05, 0.3, 0.6]), st.sampled_from([0.7, 1, 2]))
+def test_typical_p_keeps_the_tokens_that_transformers_keeps(seed, share, temperature):
+    logits = torch.randn(1, 37, generator=torch.Generator().manual_seed(seed))
+    kept = TypicalLogitsWarper(share)(None, logits / temperature)[0].isfinite().nonzero()
+    counted = counts(logits[0].tolist(), 600, typical_p=share, temperature=temperature)
+    assert counted.keys() == set(kept.flatten().tolist())
+
+
+@pytest.mark.parametrize("fields", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 2}])
+def test_a_mask_comes_before_the_filters_and_after_the_bias(fields):
+    logits, mask = [5.0] * 33 + [0.0, 0.1, 5.0], (1 << 33 | 1 << 34).to_bytes(8, "little")
+    samplings = [sampling(seed=seed, logit_bias={0: 100}, **fields) for seed in range(50)]
+    tokens = draw(logits, samplings, mask=mask)
+    assert {token.id for token in tokens} == ({33, 34} if fields else {34})
+    # Logprobs stay the model's own.
+    assert all(token.logprob < -8 for token in tokens)

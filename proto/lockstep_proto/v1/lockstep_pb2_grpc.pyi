@@ -4,7 +4,8 @@ isort:skip_file
 Lockstep's public gRPC API.
 
 Errors: INVALID_ARGUMENT for a request that can never be served, RESOURCE_EXHAUSTED for a full
-queue, UNAVAILABLE while the server cannot take work (retry), INTERNAL for a failed generation.
+queue, UNAVAILABLE while the server cannot take work (retry), INTERNAL for a failed generation,
+UNAUTHENTICATED without the metadata "authorization: Bearer KEY" where the server has a key.
 """
 
 from collections import abc as _abc

@@ -37,6 +37,8 @@ class Draw(NamedTuple):
     # A token to score, or -1 to sample one.
     given: int = -1
     top_logprobs: int = 0
+    # A bit for each id that may be sampled, in whole 32-bit words. Empty allows all.
+    mask: bytes = b""
 
 
 class Backend(Protocol):

@@ -19,6 +19,7 @@ class Sampler:
         seed: int,
         choice_index: int,
         prompt_length: int,
+        typical_p: float,
         logit_bias: Mapping[int, float],
         /,
     ) -> None: ...

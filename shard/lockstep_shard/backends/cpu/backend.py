@@ -154,6 +154,7 @@ class CpuBackend:
             sampling.seed,
             sampling.choice_index,
             prompt_length,
+            sampling.typical_p,
             dict(sampling.logit_bias),
         )
 

@@ -85,11 +85,14 @@ using Scored = std::tuple<int, float, std::vector<int>, std::vector<float>>;
 
 std::vector<Scored> sample(
     Device& device, const Array& logits,
-    const std::vector<std::tuple<const Sampler*, Indices, int, int>>& asked) {
+    const std::vector<std::tuple<const Sampler*, Indices, int, int, nb::bytes>>& asked) {
   const Rows<float> rows = rows_of<float>(logits);
   std::vector<Draw> draws;
   std::vector<std::vector<TokenValue>> tops;
-  for (const auto& [sampler, tokens, given, num_top] : asked) {
+  for (const auto& [sampler, tokens, given, num_top, mask] : asked) {
+    if (mask.size() && mask.size() * 8 < size_t(rows.stride)) {
+      throw std::invalid_argument("a mask is shorter than the padded vocabulary");
+    }
     std::vector<TokenValue>& top = tops.emplace_back(std::min(num_top, rows.width));
     draws.push_back({sampler->sampling,
                      sampler->bias.data(),
@@ -98,7 +101,8 @@ std::vector<Scored> sample(
                      int(tokens.size()),
                      {given, 0},
                      top.data(),
-                     int(top.size())});
+                     int(top.size()),
+                     mask.size() ? static_cast<const uint8_t*>(mask.data()) : nullptr});
   }
   {
     nb::gil_scoped_release released;
@@ -196,15 +200,15 @@ NB_MODULE(_kernels, module) {
   });
 
   nb::class_<Sampler>(module, "Sampler")
-      .def("__init__",
-           [](Sampler* self, float temperature, uint32_t top_k, float top_p, float min_p,
-              float repetition, float frequency, float presence, uint64_t seed,
-              uint32_t choice_index, int prompt_length, std::map<int, float> bias) {
-             new (self) Sampler{{temperature, top_k, top_p, min_p, repetition, frequency, presence,
-                                 seed, choice_index, prompt_length},
-                                {}};
-             for (auto [id, value] : bias) self->bias.push_back({id, value});
-           });
+      .def("__init__", [](Sampler* self, float temperature, uint32_t top_k, float top_p,
+                          float min_p, float repetition, float frequency, float presence,
+                          uint64_t seed, uint32_t choice_index, int prompt_length, float typical_p,
+                          std::map<int, float> bias) {
+        new (self) Sampler{{temperature, top_k, top_p, min_p, repetition, frequency, presence, seed,
+                            choice_index, prompt_length, typical_p},
+                           {}};
+        for (auto [id, value] : bias) self->bias.push_back({id, value});
+      });
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, bool, int, bool>())

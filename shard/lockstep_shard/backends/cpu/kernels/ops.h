@@ -105,6 +105,7 @@ struct Sampling {
   uint64_t seed;
   uint32_t choice_index;
   int prompt_length;
+  float typical_p = 1;
 };
 
 // The choice of the token that follows `tokens`.
@@ -117,6 +118,7 @@ struct Draw {
   TokenValue chosen;  // an id of -1 asks for a sample; any other is only given its logprob
   TokenValue* top;
   int num_top;
+  const uint8_t* mask = nullptr;  // a bit for each id that may be sampled
 };
 
 struct Kernels {

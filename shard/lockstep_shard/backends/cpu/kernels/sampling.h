@@ -82,6 +82,15 @@ Candidate last_of_nucleus(Candidate* begin, Candidate* end, uint64_t needed, Mas
   return *begin;
 }
 
+// The integer mass of some candidates, from their odds against the best token's 2^32.
+auto mass_from(const float* odds) {
+  return [=](const Candidate* from, const Candidate* to) {
+    uint64_t sum = 0;
+    for (; from != to; ++from) sum += int64_t(odds[from->id]);
+    return sum;
+  };
+}
+
 // The worst token that top-k and then top-p keep. `odds` is scratch for one number a token id.
 Candidate last_kept(const Sampling& s, const float* logits, int vocab, float highest, float* odds,
                     Candidate* begin) {
@@ -100,13 +109,40 @@ Candidate last_kept(const Sampling& s, const float* logits, int vocab, float hig
     end = begin + s.top_k;
   }
   if (s.top_p >= 1) return *std::max_element(begin, end);
-  auto mass = [&](const Candidate* from, const Candidate* to) {
-    uint64_t sum = 0;
-    for (; from != to; ++from) sum += int64_t(odds[from->id]);
-    return sum;
-  };
+  const auto mass = mass_from(odds);
   const double needed = __builtin_ceil(double(mass(begin, end)) * s.top_p);
   return last_of_nucleus(begin, end, uint64_t(needed), mass);
+}
+
+// Keeps the tokens whose surprise is nearest to the entropy, until they have `share` of the mass.
+// That distance equals a logit's distance from the expected logit. The highest logit is 0.
+void keep_typical(float share, float* logits, int vocab, float* odds, Candidate* begin) {
+  for (int i = 0; i < vocab; i += kLanes)
+    store(odds + i, exp2(load(logits + i) * kLog2E) * 0x1p32f);
+  Candidate* end = begin;
+  double weighted = 0;
+  for (int id = 0; id < vocab; ++id) {
+    if (odds[id] < 1) continue;
+    *end++ = {logits[id], id};
+    weighted += double(int64_t(odds[id])) * logits[id];
+  }
+  const auto mass = mass_from(odds);
+  const double total = double(mass(begin, end));
+  const float expected = float(weighted / total);
+  auto ranked = [=](int id) { return Candidate{-__builtin_fabsf(logits[id] - expected), id}; };
+  for (Candidate* each = begin; each != end; ++each) *each = ranked(each->id);
+  const Candidate last = last_of_nucleus(begin, end, uint64_t(__builtin_ceil(total * share)), mass);
+  for (int id = 0; id < vocab; ++id) {
+    if (odds[id] < 1 || last < ranked(id)) logits[id] = -kInfinity;
+  }
+}
+
+void apply_mask(const uint8_t* mask, float* logits, int size) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Words bits =
+        (Words{} + load<uint32_t>(mask + i / 32 * 4)) >> (Words)counting_from(i % 32);
+    store(logits + i, (bits & 1) != 0 ? load(logits + i) : splat(-kInfinity));
+  }
 }
 
 // The finalizers of SplitMix64 and MurmurHash3.
@@ -142,19 +178,25 @@ int choose(const Draw& draw, const float* raw, int vocab) {
     float& logit = logits[draw.bias[i].id];
     logit = clamp(splat(logit + draw.bias[i].value), 1e37f)[0];
   }
+  if (draw.mask) apply_mask(draw.mask, logits, size);
   if (s.temperature == 0) return argmax(logits, size);
 
   const float highest = maximum(logits, size);
-  const Candidate last =
-      last_kept(s, logits, vocab, highest, scratch, reinterpret_cast<Candidate*>(scratch + size));
+  auto* candidates = reinterpret_cast<Candidate*>(scratch + size);
+  const Candidate last = last_kept(s, logits, vocab, highest, scratch, candidates);
   const float least = s.min_p > 0 ? log(splat(s.min_p))[0] : -kInfinity;
-  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
-  const uint64_t key = mix(mix(s.seed + kOdd) + (uint64_t(s.choice_index) << 32 | draw.num_tokens));
   for (int i = 0; i < size; i += kLanes) {
     const Ints ids = counting_from(i);
     const Floats logit = load(logits + i), scaled = (logit - highest) / s.temperature;
     const Ints ranked = (logit > last.logit) | ((logit == last.logit) & (ids <= last.id));
-    store(logits + i, ranked & (scaled >= least) ? scaled + gumbel(key, ids) : splat(-kInfinity));
+    store(logits + i, ranked & (scaled >= least) ? scaled : splat(-kInfinity));
+  }
+  if (s.typical_p > 0 && s.typical_p < 1)
+    keep_typical(s.typical_p, logits, vocab, scratch, candidates);
+  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
+  const uint64_t key = mix(mix(s.seed + kOdd) + (uint64_t(s.choice_index) << 32 | draw.num_tokens));
+  for (int i = 0; i < size; i += kLanes) {
+    store(logits + i, load(logits + i) + gumbel(key, counting_from(i)));
   }
   return argmax(logits, size);
 }
