@@ -5,7 +5,7 @@ endif
 BIN := .venv/bin
 KERNELS := $(wildcard shard/lockstep_shard/backends/cpu/kernels/*)
 
-.PHONY: run test lint proto soak test-emulated bench install
+.PHONY: run test lint proto soak test-emulated test-lm-eval bench install
 
 # Serves a small model on two shards. Further flags go in ARGS.
 run: install
@@ -33,6 +33,10 @@ soak: install
 test-emulated: install
 	$(BIN)/pytest -m emulated $(ARGS)
 
+# lm-eval against a live server. It has an environment of its own.
+test-lm-eval: install .venv-lm-eval/installed
+	$(BIN)/pytest -m lm_eval $(ARGS)
+
 # Lockstep beside OpenVINO GenAI and llama.cpp. Installing llama.cpp compiles it.
 bench: install .venv-peers/installed
 	$(BIN)/python -m bench.compare $(ARGS)
@@ -43,10 +47,17 @@ install: .venv/installed
 	@$(PYTHON) scripts/check_tools.py $(CXX)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	@# TGI's old client pins a Hub library that is older than Lockstep's.
+	$(BIN)/python -m pip install --no-deps text-generation==0.7.0
 	touch $@
 
 .venv-peers/installed: bench/peers-requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --requirement $<
 	.venv-peers/bin/python -m pip uninstall --yes openvino-telemetry
+	touch $@
+
+.venv-lm-eval/installed:
+	$(PYTHON) -m venv .venv-lm-eval
+	.venv-lm-eval/bin/python -m pip install 'lm-eval[api]>=0.4.10' transformers
 	touch $@

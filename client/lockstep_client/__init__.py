@@ -7,6 +7,7 @@ from lockstep_client.errors import (
     InvalidRequest,
     LockstepError,
     Overloaded,
+    Unauthenticated,
     Unavailable,
 )
 from lockstep_client.request import Messages, Options, Prompt
@@ -29,5 +30,6 @@ __all__ = [
     "Prompt",
     "Stream",
     "Token",
+    "Unauthenticated",
     "Unavailable",
 ]

@@ -1,6 +1,7 @@
 """Clients for the lockstep.v1 gRPC API, one blocking and one for asyncio."""
 
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 from typing import Self, Unpack
 
 import grpc
@@ -49,33 +50,49 @@ class Stream:
 
 
 class Client:
-    """A connection to `host:port`, which threads may share. Timeouts are in seconds."""
+    """A connection to `host:port`, which threads may share. Timeouts are in seconds.
 
-    def __init__(self, address: str) -> None:
-        self._address = address.removeprefix("grpc://")
-        self._channel = grpc.insecure_channel(self._address, _CHANNEL_OPTIONS)
+    `grpcs://host:port` uses TLS, as does a `ca_file` of certificates to trust.
+    """
+
+    def __init__(self, address: str, *, api_key: str = "", ca_file: str | None = None) -> None:
+        self._address, tls, self._metadata = _connection(address, api_key, ca_file)
+        if tls:
+            self._channel = grpc.secure_channel(self._address, tls, _CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(self._address, _CHANNEL_OPTIONS)
         self._stub = LockstepStub(self._channel)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> GenerateResponse:
         with translated(self._address):
-            return self._stub.Generate(generate_request(prompt, options), timeout=timeout)
+            return self._stub.Generate(
+                generate_request(prompt, options), timeout=timeout, metadata=self._metadata
+            )
 
     def generate_stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Stream:
-        call = self._stub.GenerateStream(generate_request(prompt, options), timeout=timeout)
+        call = self._stub.GenerateStream(
+            generate_request(prompt, options), timeout=timeout, metadata=self._metadata
+        )
         return Stream(call, self._address)
 
     def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
         """The ids that `generate` would use for the same prompt."""
         with translated(self._address):
-            return list(self._stub.Tokenize(tokenize_request(prompt), timeout=timeout).ids)
+            return list(
+                self._stub.Tokenize(
+                    tokenize_request(prompt), timeout=timeout, metadata=self._metadata
+                ).ids
+            )
 
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         with translated(self._address):
-            return self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout)
+            return self._stub.GetModelInfo(
+                GetModelInfoRequest(), timeout=timeout, metadata=self._metadata
+            )
 
     def close(self) -> None:
         self._channel.close()
@@ -115,31 +132,42 @@ class AsyncStream:
 class AsyncClient:
     """`Client`, for asyncio. Create it inside the loop that uses it."""
 
-    def __init__(self, address: str) -> None:
-        self._address = address.removeprefix("grpc://")
-        self._channel = grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS)
+    def __init__(self, address: str, *, api_key: str = "", ca_file: str | None = None) -> None:
+        self._address, tls, self._metadata = _connection(address, api_key, ca_file)
+        if tls:
+            self._channel = grpc.aio.secure_channel(self._address, tls, _CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS)
         self._stub = LockstepStub(self._channel)
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> GenerateResponse:
         with translated(self._address):
-            return await self._stub.Generate(generate_request(prompt, options), timeout=timeout)
+            return await self._stub.Generate(
+                generate_request(prompt, options), timeout=timeout, metadata=self._metadata
+            )
 
     def generate_stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncStream:
-        call = self._stub.GenerateStream(generate_request(prompt, options), timeout=timeout)
+        call = self._stub.GenerateStream(
+            generate_request(prompt, options), timeout=timeout, metadata=self._metadata
+        )
         return AsyncStream(call, self._address)
 
     async def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
         with translated(self._address):
-            response = await self._stub.Tokenize(tokenize_request(prompt), timeout=timeout)
+            response = await self._stub.Tokenize(
+                tokenize_request(prompt), timeout=timeout, metadata=self._metadata
+            )
         return list(response.ids)
 
     async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         with translated(self._address):
-            return await self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout)
+            return await self._stub.GetModelInfo(
+                GetModelInfoRequest(), timeout=timeout, metadata=self._metadata
+            )
 
     async def close(self) -> None:
         await self._channel.close()
@@ -149,3 +177,13 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _connection(
+    address: str, api_key: str, ca_file: str | None
+) -> tuple[str, grpc.ChannelCredentials | None, tuple[tuple[str, str], ...]]:
+    tls = None
+    if ca_file or address.startswith("grpcs://"):
+        tls = grpc.ssl_channel_credentials(Path(ca_file).read_bytes() if ca_file else None)
+    metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+    return address.removeprefix("grpc://").removeprefix("grpcs://"), tls, metadata

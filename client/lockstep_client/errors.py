@@ -14,6 +14,10 @@ class InvalidRequest(LockstepError, ValueError):
     """The request can never be served as it stands."""
 
 
+class Unauthenticated(LockstepError):
+    """The API key is missing or wrong."""
+
+
 class Overloaded(LockstepError):
     """The server's queue is full. A retry may succeed."""
 
@@ -48,6 +52,8 @@ def _from_status(code: grpc.StatusCode, details: str, address: str) -> LockstepE
             return InvalidRequest(f"{details}. The server's --payload-limit sets this limit.")
         case grpc.StatusCode.RESOURCE_EXHAUSTED:
             return Overloaded(details)
+        case grpc.StatusCode.UNAUTHENTICATED:
+            return Unauthenticated(details)
         case grpc.StatusCode.UNAVAILABLE:
             return Unavailable(f"{address} is unavailable: {details}")
         case grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -1,19 +1,20 @@
 """Turns Python arguments into the messages of lockstep.v1."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from lockstep_client.errors import InvalidRequest
-from lockstep_proto.v1.lockstep_pb2 import GenerateRequest, Sampling, TokenizeRequest
+from lockstep_proto.v1.lockstep_pb2 import Chat, GenerateRequest, Sampling, TokenizeRequest
 
-# Each message has a "role" and a "content".
-Messages = Sequence[Mapping[str, str]]
+# Each has the fields of a ChatMessage: "role", "content", and those for tool calls.
+Messages = Sequence[Mapping[str, Any]]
 # Text, token ids or chat messages.
 Prompt = str | Sequence[int] | Messages
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest and its Sampling. Without any, decoding is greedy."""
+    """The fields of GenerateRequest, Sampling and Chat. Without any, decoding is greedy."""
 
     max_new_tokens: int | None
     stop: str | Sequence[str]
@@ -31,6 +32,20 @@ class Options(TypedDict, total=False):
     presence_penalty: float
     logit_bias: Mapping[int, float]
     seed: int | None
+    typical_p: float | None
+    truncate: int | None
+    stop_token_ids: Sequence[int]
+    num_choices: int | None
+    best_of: int | None
+    json_schema: str | Mapping[str, Any]
+    regex: str
+    # Each has the fields of a Tool, whose "parameters" may be a mapping.
+    tools: Sequence[Mapping[str, Any]]
+    require_tool: bool
+    forbid_tools: bool
+    allowed_tools: Sequence[str]
+    single_tool_call: bool
+    continue_final_message: bool
 
 
 def generate_request(prompt: Prompt, options: Options) -> GenerateRequest:
@@ -39,11 +54,26 @@ def generate_request(prompt: Prompt, options: Options) -> GenerateRequest:
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise TypeError(f"{name!r} is not one of {', '.join(Options.__annotations__)}.")
-        if name == "stop" and isinstance(value, str):
-            value = [value]
-        part = request.sampling if name in Sampling.DESCRIPTOR.fields_by_name else request
-        _set(part, name, value)
+        _set(_part_with(name, request), name, _as_field(name, value))
+    if "json_schema" in options and "regex" in options:
+        raise InvalidRequest("Give json_schema or regex, not both.")
     return request
+
+
+def _part_with(name: str, request: GenerateRequest) -> GenerateRequest | Sampling | Chat:
+    if name not in Chat.DESCRIPTOR.fields_by_name:
+        return request.sampling if name in Sampling.DESCRIPTOR.fields_by_name else request
+    if not request.HasField("chat"):
+        raise InvalidRequest(f"{name} needs a prompt of chat messages.")
+    return request.chat
+
+
+def _as_field(name: str, value: Any) -> Any:
+    if name == "tools":
+        return [{key: _as_field(key, part) for key, part in tool.items()} for tool in value]
+    if name in ("json_schema", "parameters") and isinstance(value, Mapping):
+        return json.dumps(dict(value))
+    return [value] if name == "stop" and isinstance(value, str) else value
 
 
 def tokenize_request(prompt: str | Messages) -> TokenizeRequest:
@@ -66,7 +96,9 @@ def _set_prompt(request: GenerateRequest | TokenizeRequest, prompt: Prompt) -> N
         _set(request, "token_ids", {"ids": prompt})
 
 
-def _set(message: GenerateRequest | TokenizeRequest | Sampling, name: str, value: Any) -> None:
+def _set(
+    message: GenerateRequest | TokenizeRequest | Sampling | Chat, name: str, value: Any
+) -> None:
     """One field at a time, because protobuf's errors do not say which field was wrong."""
     try:
         message.MergeFromString(type(message)(**{name: value}).SerializeToString())

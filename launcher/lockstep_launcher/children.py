@@ -20,6 +20,8 @@ from lockstep_proto.channel import Channel
 
 # Each library would otherwise start a thread for every core of the host, in every child.
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# gRPC would write a line of its own form for each client whose TLS handshake fails.
+QUIET = {"GRPC_VERBOSITY": "ERROR"}
 # A process in the middle of a read from a dead disk does not end even on SIGKILL.
 KILL_WAIT_SECONDS = 10
 # A socket's path ends at 103 bytes on macOS, and gRPC reads it as a URI.
@@ -49,7 +51,7 @@ class Child:
                 [sys.executable, "-P", "-m", *arguments],
                 stdin=theirs.fileno(),
                 pass_fds=fds,
-                env=os.environ | ONE_THREAD,
+                env=QUIET | os.environ | ONE_THREAD,
                 # Ctrl-C goes to the terminal's process group, and must reach only the launcher.
                 process_group=0,
             )

@@ -7,6 +7,7 @@ from importlib import import_module, metadata
 
 COMMANDS = {
     "serve": ("lockstep_launcher.serve", "serve a model over HTTP and gRPC"),
+    "check": ("lockstep_launcher.check", "show the settings and the memory plan, without serving"),
     "verify": ("lockstep_client.verify.cli", "check whether a server's answers change under load"),
     "bench": ("lockstep_client.bench.cli", "measure a server's throughput and latency"),
 }
@@ -29,3 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(import_module(module).main(words[1:]))
     except KeyboardInterrupt:
         return 130
+
+
+def tgi_main() -> int:
+    """`text-generation-launcher`, which is `lockstep serve`."""
+    words = sys.argv[1:]
+    return main(["--version"] if words in (["--version"], ["-V"]) else ["serve", *words])

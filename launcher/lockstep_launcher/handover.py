@@ -1,13 +1,14 @@
 """Writes the settings in force as the message that router and shards are started with."""
 
+import os
 from typing import Any
 
 from lockstep_launcher import settings as s
+from lockstep_launcher.choices import Choices
 from lockstep_launcher.models import Model
 from lockstep_launcher.plan import Plan
-from lockstep_launcher.sources import Choices
 from lockstep_proto import settings_pb2
-from lockstep_proto.settings_pb2 import Limit, Limits, SettingInForce, Settings
+from lockstep_proto.settings_pb2 import Api, Limit, Limits, SettingInForce, Settings
 
 
 def to_message(choices: Choices, plan: Plan, model: Model, draft: Model | None) -> Settings:
@@ -16,9 +17,10 @@ def to_message(choices: Choices, plan: Plan, model: Model, draft: Model | None) 
         name: _limit(choices, by_field[name], plan.context)
         for name in Limits.DESCRIPTOR.fields_by_name
     }
+    choices.fill(s.COMPUTE_TYPE, f"{len(plan.placement.cores)}-cpu")
     return Settings(
-        model=_model(model),
-        draft_model=_model(draft) if draft else None,
+        model=_model(choices, model),
+        draft_model=_model(choices, draft) if draft else None,
         dtype=choices[s.DTYPE],
         num_shard=len(plan.placement.cores),
         limits=Limits(**limits),
@@ -37,16 +39,44 @@ def to_message(choices: Choices, plan: Plan, model: Model, draft: Model | None) 
         port=choices[s.PORT],
         grpc_port=choices[s.GRPC_PORT],
         log_level=choices[s.LOG_LEVEL].upper(),
+        json_output=choices[s.JSON_OUTPUT],
+        stats_interval_seconds=choices[s.STATS_INTERVAL],
+        otlp_endpoint=choices[s.OTLP_ENDPOINT],
+        otlp_service_name=choices[s.OTLP_SERVICE_NAME],
+        api=_api(choices),
         in_force=[
-            SettingInForce(name=each.name, value=s.show(choices[each]), origin=choices.origin(each))
+            SettingInForce(
+                name=each.name, value=each.shown(choices[each]), origin=choices.origin(each)
+            )
             for each in s.ALL
         ],
     )
 
 
-def _model(model: Model) -> settings_pb2.Model:
+def _model(choices: Choices, model: Model) -> settings_pb2.Model:
     return settings_pb2.Model(
-        id=model.id, sha=model.sha, path=str(model.folder), vocab_size=model.config.vocab_size
+        id=model.id,
+        sha=model.sha,
+        path=str(model.folder),
+        vocab_size=model.config.vocab_size,
+        rope_scaling=choices[s.ROPE_SCALING] if model.is_stretched else "",
+        rope_factor=choices[s.ROPE_FACTOR],
+        trust_remote_code=choices[s.TRUST_REMOTE_CODE],
+    )
+
+
+def _api(choices: Choices) -> Api:
+    return Api(
+        dialect=choices[s.DIALECT],
+        key=choices[s.API_KEY],
+        tls_cert=os.path.expanduser(choices[s.TLS_CERT]),
+        tls_key=os.path.expanduser(choices[s.TLS_KEY] or choices[s.TLS_CERT]),
+        cors_origins=choices[s.CORS_ALLOW_ORIGIN],
+        served_model_name=choices[s.SERVED_MODEL_NAME],
+        output_formatter=choices[s.OUTPUT_FORMATTER],
+        tgi_compat=choices[s.TGI_COMPAT],
+        refuse_grammars=choices[s.DISABLE_GRAMMAR_SUPPORT],
+        compute_type=choices[s.COMPUTE_TYPE],
     )
 
 
@@ -63,7 +93,10 @@ def _remedy(choices: Choices, setting: s.Setting[Any], context: int) -> str:
         holders.append(s.MAX_TOTAL_TOKENS)
     if s.MAX_TOTAL_TOKENS in holders:
         if total == context:
-            return "Only a model with a longer context can raise it."
+            return (
+                "To raise it, serve a model with a longer context, or stretch this one's with rope "
+                f"scaling ({s.ROPE_SCALING.flag} and {s.ROPE_FACTOR.flag})."
+            )
         # A length that the user did not set follows the next one by itself.
         holders = [length for length in holders if length not in choices.computed]
         ceiling = f", up to the model's context of {context}"

@@ -35,6 +35,8 @@ class Host:
     # None unless it leaves less than the machine has available.
     memory_limit: MemoryLimit | None = None
     gpus: int = 0
+    # The bytes of each device, if the shards are to run on them.
+    device_memory: int = 0
 
     @property
     def usable_cores(self) -> int:

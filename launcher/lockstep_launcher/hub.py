@@ -1,11 +1,10 @@
-"""Downloads from the Hub into its standard cache: one commit, and only the files needed."""
+"""Downloads from the Hub into its standard cache, all from one commit."""
 
 import contextlib
 import logging
 import os
-import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,77 +15,50 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.settings import REVISION
-from lockstep_launcher.units import size
-from lockstep_shard.checkpoint import INDEX_FILE, weight_files
+from lockstep_launcher.snapshot import PROGRESS_LINE_SECONDS, Snapshot, log_progress
 
 log = logging.getLogger(__name__)
 
 LOOKUP_TIMEOUT_SECONDS = 10
-PROGRESS_LINE_SECONDS = 5
-
-_SMALL_FILES = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    INDEX_FILE,
-)
-# Needed only where there is no tokenizer.json.
-_OLDER_TOKENIZER_FILES = ("merges.txt", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """One commit of a repository. Methods that take a folder take this one or one inside it."""
-
-    repo_id: str
+class Commit(Snapshot):
     revision: str
-    sha: str
-    # Paths in the repository.
-    files: frozenset[str]
+    token: str | None
     # Why the cache stands in for the Hub, if it does. Then `files` are the cached ones.
     offline_because: str = ""
 
+    HOW_TO_MOVE = "HF_HOME"
+
     @property
     def folder(self) -> Path:
-        return _repo_cache(self.repo_id) / "snapshots" / self.sha
+        return self._repo_cache / "snapshots" / self.sha
 
-    def has(self, name: str) -> bool:
-        return name in self.files
-
-    def fetch_config(self, folder: Path) -> None:
-        self.download(self._require(folder, ["config.json"]))
-
-    def fetch_tokenizer_and_index(self, folder: Path) -> None:
-        names = list(_SMALL_FILES)
-        if not self.has(self._name(folder, "tokenizer.json")):
-            names += _OLDER_TOKENIZER_FILES
-        self.download(filter(self.has, (self._name(folder, name) for name in names)))
-
-    def weights(self, folder: Path) -> list[str]:
-        return self._require(folder, weight_files(folder))
+    @property
+    def _repo_cache(self) -> Path:
+        return self.cache / f"models--{self.name.replace('/', '--')}"
 
     def bytes_to_download(self, name: str) -> int:
         """Asks about the file itself: mirrors list no sizes, and another commit may share it."""
-        with self._explained(name):
-            file = hf_hub_download(self.repo_id, name, revision=self.sha, dry_run=True)
+        file = self._fetch(name, dry_run=True)
         return (file.file_size or 0) if file.will_download else 0
 
     def download(self, names: Iterable[str]) -> None:
-        progress = None if sys.stderr.isatty() else _LoggedProgress
         for name in names:
-            with self._explained(name):
-                hf_hub_download(self.repo_id, name, revision=self.sha, tqdm_class=progress)
+            self._fetch(name, tqdm_class=None if sys.stderr.isatty() else _LoggedProgress)
 
-    def remember_revision(self) -> None:
+    def complain_about(self, name: str) -> str:
+        if self.offline_because:
+            return f"The cached copy of {self.name} lacks {name}, and {self.offline_because}."
+        return super().complain_about(f"{name} at revision {self.revision}")
+
+    def finish(self) -> None:
         """Points the cache's branch or tag at this commit, for starts without the Hub.
 
         The library does so only when it is given the branch, which may move between two files.
         """
-        ref = _repo_cache(self.repo_id) / "refs" / self.revision
+        ref = self._repo_cache / "refs" / self.revision
         if self.revision == self.sha or self.offline_because:
             return
         # A cache that is complete may be read-only.
@@ -96,78 +68,43 @@ class Snapshot:
             draft.write_text(self.sha)
             draft.replace(ref)
 
-    @contextlib.contextmanager
-    def _explained(self, name: str) -> Iterator[None]:
+    def _fetch(self, name: str, **how: Any) -> Any:
         try:
-            yield
+            return hf_hub_download(
+                self.name, name, revision=self.sha, cache_dir=self.cache, token=self.token, **how
+            )
         except Exception as error:  # The library's transports have no exception in common.
             reason = _explain(error, self.revision)
-            raise LaunchError(f"Cannot download {name} of {self.repo_id}: {reason}.") from error
-
-    def _name(self, folder: Path, file: str) -> str:
-        return (folder / file).relative_to(self.folder).as_posix()
-
-    def _require(self, folder: Path, files: Sequence[str]) -> list[str]:
-        names = [self._name(folder, file) for file in files]
-        absent = next((name for name in names if not self.has(name)), None)
-        if absent and self.offline_because:
-            raise LaunchError(
-                f"The cached copy of {self.repo_id} lacks {absent}, and {self.offline_because}."
-            )
-        if absent:
-            raise LaunchError(
-                f"{self.repo_id} has no {absent} at revision {self.revision}. Lockstep needs a "
-                "config.json, and weights in the safetensors format."
-            )
-        return names
+            raise LaunchError(f"Cannot download {name} of {self.name}: {reason}.") from error
 
 
-def find_snapshot(repo_id: str, revision: str) -> Snapshot:
+def find_commit(repo_id: str, revision: str, cache_folder: str, token: str) -> Commit:
     """The Hub's commit for this revision, or the cached one if the Hub does not answer with one."""
+    cache = Path(cache_folder or constants.HF_HUB_CACHE).expanduser().absolute()
+    api = HfApi(token=token or None)
     try:
-        info = HfApi().model_info(repo_id, revision=revision, timeout=LOOKUP_TIMEOUT_SECONDS)
+        info = api.model_info(repo_id, revision=revision, timeout=LOOKUP_TIMEOUT_SECONDS)
     except Exception as error:  # The HTTP library's errors differ between the Hub's versions.
-        return _cached_snapshot(repo_id, revision, _explain(error, revision))
+        return _cached_commit(repo_id, revision, cache, _explain(error, revision))
     if not info.sha:
-        return _cached_snapshot(repo_id, revision, f"{constants.ENDPOINT} named no commit")
+        return _cached_commit(repo_id, revision, cache, f"{constants.ENDPOINT} named no commit")
     files = frozenset(file.rfilename for file in info.siblings or ())
-    return Snapshot(repo_id, revision, info.sha, files)
+    return Commit(repo_id, info.sha, files, cache, revision, token or None)
 
 
-def fetch_weights(models: Sequence[tuple[Snapshot, Path]]) -> None:
-    wanted = [(snapshot, snapshot.weights(folder)) for snapshot, folder in models]
-    needed = sum(snapshot.bytes_to_download(name) for snapshot, names in wanted for name in names)
-    free = shutil.disk_usage(constants.HF_HUB_CACHE).free
-    if needed > free:
-        raise LaunchError(
-            f"The weights need {size(needed)} of disk, but {constants.HF_HUB_CACHE} has "
-            f"{size(free)} free. Make room, or move the cache with HF_HOME."
-        )
-    if needed:
-        log.info("Downloading %s of weights to %s.", size(needed), constants.HF_HUB_CACHE)
-    for snapshot, names in wanted:
-        snapshot.download(names)
-    for snapshot, _ in wanted:
-        snapshot.remember_revision()
-
-
-def _cached_snapshot(repo_id: str, revision: str, reason: str) -> Snapshot:
-    config = try_to_load_from_cache(repo_id, "config.json", revision=revision)
+def _cached_commit(repo_id: str, revision: str, cache: Path, reason: str) -> Commit:
+    config = try_to_load_from_cache(repo_id, "config.json", cache, revision)
     if not isinstance(config, str):
         raise LaunchError(
             f"{repo_id} is not a local folder, revision {revision} of it is not in the cache at "
-            f"{constants.HF_HUB_CACHE}, and {reason}."
+            f"{cache}, and {reason}."
         )
     level = logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING
     log.log(level, "Using the cached copy of %s, because %s.", repo_id, reason)
     folder = Path(config).parent
     paths = filter(Path.is_file, folder.rglob("*"))
     files = frozenset(path.relative_to(folder).as_posix() for path in paths)
-    return Snapshot(repo_id, revision, folder.name, files, offline_because=reason)
-
-
-def _repo_cache(repo_id: str) -> Path:
-    return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo_id.replace('/', '--')}"
+    return Commit(repo_id, folder.name, files, cache, revision, None, offline_because=reason)
 
 
 def _explain(error: Exception, revision: str) -> str:
@@ -196,5 +133,4 @@ class _LoggedProgress(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
             # The description is the file's name, or else the end of its URL.
-            name = self.desc.rpartition("/")[2]
-            log.info("Downloading %s: %s of %s.", name, size(self.n), size(self.total or 0))
+            log_progress(self.desc.rpartition("/")[2], self.n, self.total or 0)

@@ -19,11 +19,13 @@ ROUTER_BYTES_PER_PAGE = 1024
 # The default pool's share of the memory that is left. Without a limit, other programs need room.
 SHARE_UNDER_LIMIT = 0.9
 SHARE_OF_HOST = 0.5
+# What a device's runtime and its collectives take for themselves.
+RUNTIME_BYTES = 3 << 29
 
 
 @dataclass(frozen=True)
 class Budget:
-    """In bytes, for all processes together."""
+    """In bytes: for all processes together, or for the fullest device."""
 
     available: int
     # Completes "... GiB ...".
@@ -76,5 +78,23 @@ def budget(
         weights=sum(footprint.weight_bytes(*pair) for pair in slices),
         scratch=scratch + capacity.audit_pages * page,
         processes=num_shard * footprint.INTERPRETER_BYTES + router,
+        page=page,
+    )
+
+
+def device_budget(
+    host: Host, configs: Sequence[ModelConfig], num_shard: int, capacity: Capacity, fraction: float
+) -> Budget:
+    splits = [split_model(config, num_shard) for config in configs]
+    ranks = [list(zip(configs, shares, strict=True)) for shares in zip(*splits, strict=True)]
+    page = max(sum(footprint.page_bytes(*pair) for pair in rank) for rank in ranks)
+    scratch = sum(footprint.scratch_bytes(config, capacity) for config in configs)
+    return Budget(
+        available=int(host.device_memory * fraction),
+        source=f"usable on each device (--cuda-memory-fraction {fraction:g})",
+        default_share=1,
+        weights=max(sum(footprint.weight_bytes(*pair) for pair in rank) for rank in ranks),
+        scratch=scratch + capacity.audit_pages * page,
+        processes=RUNTIME_BYTES,
         page=page,
     )

@@ -1,21 +1,19 @@
-"""Finds the model and the draft model, in a folder or on the Hub, without their weights yet."""
+"""Finds the model and the draft model, in a folder, on the Hub or in S3, and fetches weights."""
 
 import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from lockstep_launcher import settings as s
+from lockstep_launcher.choices import Choices
 from lockstep_launcher.errors import LaunchError
-from lockstep_launcher.settings import DRAFT_MODEL, MODEL_ID, REVISION
-from lockstep_launcher.sources import Choices
+from lockstep_launcher.snapshot import NEEDS, Snapshot, require_disk
+from lockstep_launcher.units import size
 from lockstep_shard.checkpoint import weight_files
-from lockstep_shard.config import ModelConfig, ModelError, read_config
-
-if TYPE_CHECKING:
-    from lockstep_launcher.hub import Snapshot
+from lockstep_shard.config import ModelConfig, ModelError, read_config, read_json
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +26,10 @@ class Model:
     id: str
     folder: Path
     config: ModelConfig
-    # The Hub commit that holds the folder, if one does.
-    snapshot: "Snapshot | None" = None
+    # What the folder is a copy of, if anything.
+    snapshot: Snapshot | None = None
+    # Whether `config` has the user's rope scaling.
+    is_stretched: bool = False
 
     @property
     def sha(self) -> str:
@@ -37,13 +37,22 @@ class Model:
 
 
 def find_models(choices: Choices) -> tuple[Model, Model | None]:
-    model = _find(choices[MODEL_ID], [_path(choices[MODEL_ID])], choices[REVISION])
-    if REVISION in choices and not model.snapshot:
-        log.warning("%s, which has no effect on a local folder.", choices.describe(REVISION))
-    if not choices[DRAFT_MODEL]:
+    """Reads their configs, and fetches their tokenizers, but does not look at the weights."""
+    name = choices[s.MODEL_ID]
+    model = _find(name, _places(name, choices), choices[s.REVISION], choices)
+    if s.REVISION in choices and (name.startswith("s3://") or not model.snapshot):
+        log.warning("%s, which has no effect but on the Hub.", choices.describe(s.REVISION))
+    fields = read_json(model.folder / "config.json")
+    if "float16" in (fields.get("dtype"), fields.get("torch_dtype")):
+        choices.fill(s.DTYPE, "float16", "the model's config.json")
+    if choices[s.ROPE_SCALING]:
+        if model.config.rope_scaling:
+            log.warning("%s, which replaces the model's own.", choices.describe(s.ROPE_SCALING))
+        model = _stretched(model, choices)
+    if not choices[s.DRAFT_MODEL]:
         return model, None
     try:
-        draft = _find_draft(choices[DRAFT_MODEL], model)
+        draft = _find_draft(choices[s.DRAFT_MODEL], model, choices)
         # The router compares the tokenizers themselves.
         if draft.config.vocab_size != model.config.vocab_size:
             raise ModelError(
@@ -52,56 +61,82 @@ def find_models(choices: Choices) -> tuple[Model, Model | None]:
             )
     except (LaunchError, ModelError) as error:
         raise LaunchError(
-            f"The draft model cannot be used: {choices.describe(DRAFT_MODEL)}. {error}"
+            f"The draft model cannot be used: {choices.describe(s.DRAFT_MODEL)}. {error}"
         ) from error
+    if model.is_stretched and draft.config.context < model.config.context:
+        draft = _stretched(draft, choices)
     return model, draft
 
 
+def check_weights(models: Sequence[Model]) -> int:
+    """Checks that they exist, and that what is missing will fit. Returns the bytes to download."""
+    needed = 0
+    for model in models:
+        if snapshot := model.snapshot:
+            needed += sum(map(snapshot.bytes_to_download, snapshot.weights(model.folder)))
+            require_disk(needed, snapshot.cache, snapshot.HOW_TO_MOVE)
+            continue
+        for file in weight_files(model.folder):
+            if not (model.folder / file).is_file():
+                raise LaunchError(
+                    f"The weights of {model.id} are incomplete: {file} is missing. {NEEDS}"
+                )
+    return needed
+
+
 def fetch_weights(models: Sequence[Model]) -> None:
-    """Downloads what is missing of the Hub's models, once it is known that all of it will fit."""
-    if remote := [(model.snapshot, model.folder) for model in models if model.snapshot]:
-        from lockstep_launcher import hub
+    remote = [(model.snapshot, model.folder) for model in models if model.snapshot]
+    if needed := check_weights(models):
+        log.info("Downloading %s of weights to %s.", size(needed), remote[0][0].cache)
+    for snapshot, folder in remote:
+        snapshot.download(snapshot.weights(folder))
+    for snapshot, _ in remote:
+        snapshot.finish()
 
-        hub.fetch_weights(remote)
+
+def _stretched(model: Model, choices: Choices) -> Model:
+    config = model.config.stretched(choices[s.ROPE_SCALING], choices[s.ROPE_FACTOR])
+    return replace(model, config=config, is_stretched=True)
 
 
-def _find(name: str, folders: Sequence[Path], revision: str) -> Model:
+def _find(name: str, folders: Sequence[Path], revision: str, choices: Choices) -> Model:
+    # Each of these imports takes half a second, which a local model need not wait for.
+    if name.startswith("s3://"):
+        from lockstep_launcher import s3
+
+        return _open(name, s3.find_prefix(name, choices[s.DOWNLOAD_DIR]), "", choices)
     for folder in folders:
         if os.path.isdir(folder):
-            return _open_folder(name, folder)
+            return Model(name, folder, read_config(folder))
     if not _HUB_ID.fullmatch(name):
         places = " or ".join(dict.fromkeys(map(str, folders)))
         raise LaunchError(f"There is no folder {places}, and {name} is no Hub id (owner/name).")
-    # This import takes half a second, which a local model need not wait for.
     from lockstep_launcher import hub
 
-    return _open_snapshot(name, hub.find_snapshot(name, revision))
+    commit = hub.find_commit(name, revision, choices[s.HUB_CACHE], choices[s.HF_TOKEN])
+    return _open(name, commit, "", choices)
 
 
-def _find_draft(name: str, model: Model) -> Model:
+def _find_draft(name: str, model: Model, choices: Choices) -> Model:
+    places = _places(name, choices)
     if model.snapshot is None:
-        folders = [_path(name), model.folder / name, model.folder.parent / name]
-        return _find(name, folders, REVISION.default)
-    if not os.path.isdir(_path(name)) and model.snapshot.has(f"{Path(name)}/config.json"):
-        return _open_snapshot(name, model.snapshot, subfolder=name)
-    return _find(name, [_path(name)], REVISION.default)
+        places += [model.folder / name, model.folder.parent / name]
+    elif not any(map(os.path.isdir, places)) and model.snapshot.has(f"{Path(name)}/config.json"):
+        return _open(name, model.snapshot, name, choices)
+    if choices.directory:
+        places.append(choices.directory.parent / name)
+    return _find(name, places, s.REVISION.default, choices)
 
 
-def _open_folder(name: str, folder: Path) -> Model:
-    config = read_config(folder)
-    if missing := [file for file in weight_files(folder) if not (folder / file).is_file()]:
-        raise LaunchError(f"The weights in {folder} are incomplete: {missing[0]} is missing.")
-    return Model(name, folder, config)
-
-
-def _open_snapshot(name: str, snapshot: "Snapshot", subfolder: str = "") -> Model:
+def _open(name: str, snapshot: Snapshot, subfolder: str, choices: Choices) -> Model:
     folder = snapshot.folder / subfolder
     snapshot.fetch_config(folder)
     config = read_config(folder)
-    snapshot.fetch_tokenizer_and_index(folder)
+    snapshot.fetch_tokenizer_and_index(folder, with_code=choices[s.TRUST_REMOTE_CODE])
     return Model(name, folder, config, snapshot)
 
 
-def _path(name: str) -> Path:
+def _places(name: str, choices: Choices) -> list[Path]:
     # Links stay as they are, so that "beside" means what the user sees.
-    return Path(os.path.abspath(os.path.expanduser(name)))
+    here = Path(os.path.abspath(os.path.expanduser(name)))
+    return [here, choices.directory / name] if choices.directory else [here]

@@ -40,14 +40,18 @@ def integer(least: int, most: int) -> Parser[int]:
     return Parser("N", f"a whole number from {least} to {most}", convert)
 
 
-def seconds(least: float) -> Parser[float]:
+def number(placeholder: str, what: str, least: float, most: float) -> Parser[float]:
     def convert(text: str) -> float | None:
         try:
-            return float(text) if least <= float(text) <= MAX_SECONDS else None
+            return float(text) if least <= float(text) <= most else None
         except ValueError:
             return None
 
-    return Parser("SECONDS", f"a number of seconds from {least:g} to {MAX_SECONDS}", convert)
+    return Parser(placeholder, f"{what} from {least:g} to {most}", convert)
+
+
+def seconds(least: float) -> Parser[float]:
+    return number("SECONDS", "a number of seconds", least, MAX_SECONDS)
 
 
 def one_of(*names: str, **aliases: str) -> Parser[str]:
@@ -67,5 +71,39 @@ def _ip_address(text: str) -> str | None:
         return None
 
 
+def _origins(text: str) -> tuple[str, ...] | None:
+    origins = tuple(origin.strip().rstrip("/") for origin in text.split(","))
+    if origins == ("none",):
+        return ()
+    valid = all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", each) for each in origins)
+    return origins if valid and text.isprintable() else None
+
+
+def _log_level(text: str) -> str | None:
+    """Also reads a tracing filter, such as info,router=debug, by its overall level."""
+    directives = sorted(text.lower().split(","), key=lambda directive: "=" in directive)
+    return _LEVELS.convert(directives[0].rpartition("=")[2].strip())
+
+
+def _size(text: str) -> int | None:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MGT])(I?)B?", text.upper())
+    if match is None:
+        return None
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2]))
+
+
+def _token(text: str) -> str | None:
+    return text if text and text.isascii() and text.isprintable() else None
+
+
+_LEVELS = one_of("debug", "info", "warning", "error", trace="debug", warn="warning", off="error")
+LOG_LEVEL = Parser("NAME", _LEVELS.accepts, _log_level)
+ORIGINS = Parser(
+    "ORIGINS", "none, *, or origins such as https://example.com, with commas", _origins
+)
+SIZE = Parser("SIZE", "a size such as 80GB or 16GiB", _size)
+TOKEN = Parser("TEXT", "printable ASCII, since it goes in a header", _token)
 IP_ADDRESS = Parser("ADDRESS", "an IP address, such as 127.0.0.1 or 0.0.0.0", _ip_address)
 SWITCH = Parser("", "true or false", lambda text: _TRUTH.get(text.lower()))
+# A switch whose flag takes the value.
+TRUTH = Parser("BOOL", SWITCH.accepts, SWITCH.convert)

@@ -3,9 +3,10 @@
 import logging
 from dataclasses import dataclass
 
+from lockstep_launcher.choices import Choices
+from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.host import Host
-from lockstep_launcher.settings import NUM_SHARD, NUM_THREADS
-from lockstep_launcher.sources import Choices
+from lockstep_launcher.settings import NUM_SHARD, NUM_THREADS, SHARDED
 from lockstep_launcher.units import count
 
 log = logging.getLogger(__name__)
@@ -21,22 +22,44 @@ class Placement:
 
 
 def choose_num_shard(choices: Choices, host: Host, num_heads: int) -> int:
+    options = [(num_heads, "the number of attention heads")]
     if host.gpus:
+        options.insert(0, (host.gpus, "the number of visible GPUs"))
+    else:
+        options.insert(0, (len({core.node for core in host.cores}), "the number of NUMA nodes"))
+    if not host.device_memory:
+        options.append((host.usable_cores, "the number of usable cores"))
+    wanted, origin = min(options, key=lambda pair: pair[0])
+    if choices[SHARDED] is False or (choices[SHARDED] and wanted == 1):
+        wanted, origin = 1 + bool(choices[SHARDED]), choices.origin(SHARDED)
+    num_shard = choices.fill(NUM_SHARD, wanted, origin)
+    if choices[SHARDED] and num_shard == 1:
+        raise LaunchError(f"{choices.describe(SHARDED)}, but {choices.describe(NUM_SHARD)}.")
+    _check_devices(choices, host, num_shard)
+    return num_shard
+
+
+def _check_devices(choices: Choices, host: Host, num_shard: int) -> None:
+    devices = count(host.gpus, "GPU")
+    if host.device_memory and num_shard > host.gpus:
+        raise LaunchError(f"{choices.describe(NUM_SHARD)}, but each needs one of the {devices}.")
+    if host.gpus and not host.device_memory:
         log.warning(
             "Found %s, but Lockstep has only a CPU back end. The model will run on the CPU.",
-            count(host.gpus, "GPU"),
+            devices,
         )
-        wanted, origin = host.gpus, "the number of visible GPUs"
-    else:
-        wanted, origin = len({core.node for core in host.cores}), "the number of NUMA nodes"
-    ceilings = [
-        (host.usable_cores, "the number of usable cores"),
-        (num_heads, "the number of attention heads"),
-    ]
-    return choices.fill(NUM_SHARD, *min([(wanted, origin), *ceilings], key=lambda pair: pair[0]))
+    if num_shard < host.gpus:
+        log.warning(
+            "%s, which leaves %d of the %s unused. Raise it, or run more servers.",
+            choices.describe(NUM_SHARD),
+            host.gpus - num_shard,
+            devices,
+        )
 
 
 def place(choices: Choices, host: Host, num_shard: int) -> Placement:
+    if host.device_memory:
+        return Placement(choices.fill(NUM_THREADS, 1), [[] for _ in range(num_shard)], shared=False)
     usable = host.usable_cores
     under_quota = usable < len(host.cores)
     source = "the container's CPU quota" if under_quota else "this process's CPU affinity"

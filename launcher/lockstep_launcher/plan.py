@@ -1,13 +1,15 @@
 """Works out the settings that were left open, and refuses those that contradict each other."""
 
+import logging
+import math
 from dataclasses import dataclass
 
 from lockstep_launcher import memory
 from lockstep_launcher import settings as s
+from lockstep_launcher.choices import Choices
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.host import Host
 from lockstep_launcher.placement import Placement, choose_num_shard, place
-from lockstep_launcher.sources import Choices
 from lockstep_launcher.units import size
 from lockstep_proto.settings_pb2 import Capacity
 from lockstep_shard.config import ModelConfig, ModelError
@@ -20,7 +22,7 @@ AUDIT_SEQUENCE_TOKENS = 128
 # However small the batch, the prefix cache has a use for this much.
 CACHE_TOKENS = 1 << 16
 
-_CONTEXT_ORIGIN = "the model's max_position_embeddings"
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,36 +36,66 @@ class Plan:
 def make_plan(choices: Choices, host: Host, model: ModelConfig, draft: ModelConfig | None) -> Plan:
     """Afterwards `choices` has a value for every setting."""
     configs = [model, draft] if draft else [model]
-    context = model.max_position_embeddings
+    context = model.context
     num_shard = choose_num_shard(choices, host, min(config.num_heads for config in configs))
-    _refuse(_check_shards(choices, num_shard, model, draft) + _check_lengths(choices, context))
+    _leave_room_for_output(choices, context)
+    _refuse(_check_shards(choices, num_shard, model, draft) + _check_lengths(choices, model))
     # The pool may yet shorten the sequences, so this capacity overstates the scratch, if anything.
     longest = choices[s.MAX_TOTAL_TOKENS] or context
     longest = min(longest, choices[s.MAX_BATCH_TOTAL_TOKENS] or longest)
     capacity = _capacity(choices, longest, context)
-    budget = memory.budget(host, configs, num_shard, capacity, choices[s.PAYLOAD_LIMIT])
+    budget = _budget(choices, host, configs, num_shard, capacity)
     pool = _choose_pool(choices, budget, longest)
     if pool < context:
         pool_origin = choices.origin(s.MAX_BATCH_TOTAL_TOKENS)
         origin = f"the size of the KV pool, which comes from {pool_origin}"
         total = choices.fill(s.MAX_TOTAL_TOKENS, pool, origin)
     else:
-        total = choices.fill(s.MAX_TOTAL_TOKENS, context, _CONTEXT_ORIGIN)
-    origin = f"max_total_tokens less one, which comes from {choices.origin(s.MAX_TOTAL_TOKENS)}"
+        total = choices.fill(s.MAX_TOTAL_TOKENS, context, _context_origin(model))
+    origin = (
+        f"one less than a total of {total}, which comes from {choices.origin(s.MAX_TOTAL_TOKENS)}"
+    )
     prompt = choices.fill(s.MAX_INPUT_TOKENS, total - 1, origin)
+    choices.fill(s.MAX_OUTPUT_TOKENS, total, choices.origin(s.MAX_TOTAL_TOKENS))
     choices.fill(s.MAX_QUEUED_TOKENS, max(s.DEFAULT_QUEUED_TOKENS, prompt))
-    _refuse(_check_lengths(choices, context) + _check_draft_context(choices, total, draft))
+    _refuse(_check_lengths(choices, model) + _check_draft_context(choices, total, draft))
     capacity = _capacity(choices, total, context)
     capacity.num_pages = _pages(pool)
     return Plan(place(choices, host, num_shard), capacity, budget, context)
 
 
-def check_speculation(choices: Choices) -> None:
-    if choices[s.DRAFT_MODEL] and choices[s.SPECULATE] == 0:
-        raise LaunchError(
-            f"{choices.describe(s.DRAFT_MODEL)}, but {choices.describe(s.SPECULATE)}, so it would "
-            "never draft. Remove one of the two."
+def _context_origin(model: ModelConfig) -> str:
+    stretched = model.context > model.max_position_embeddings
+    return "the model's max_position_embeddings" + " and rope scaling" * stretched
+
+
+def _leave_room_for_output(choices: Choices, context: int) -> None:
+    """LMI's users give prompt, output and total the same limit."""
+    total = choices[s.MAX_TOTAL_TOKENS] or context
+    if choices[s.MAX_INPUT_TOKENS] == total:
+        log.info(
+            "%s. It becomes %d, for one token of output.",
+            choices.describe(s.MAX_INPUT_TOKENS),
+            total - 1,
         )
+        choices.set(
+            s.MAX_INPUT_TOKENS, total - 1, f"{choices.origin(s.MAX_INPUT_TOKENS)}, less one"
+        )
+
+
+def _budget(
+    choices: Choices, host: Host, configs: list[ModelConfig], num_shard: int, capacity: Capacity
+) -> memory.Budget:
+    if host.device_memory:
+        fraction = choices[s.CUDA_MEMORY_FRACTION]
+        return memory.device_budget(host, configs, num_shard, capacity, fraction)
+    if s.CUDA_MEMORY_FRACTION in choices:
+        log.info(
+            "%s, which has no meaning on a CPU. %s sizes the KV pool.",
+            choices.describe(s.CUDA_MEMORY_FRACTION),
+            s.MAX_BATCH_TOTAL_TOKENS.flag,
+        )
+    return memory.budget(host, configs, num_shard, capacity, choices[s.PAYLOAD_LIMIT])
 
 
 def _capacity(choices: Choices, total: int, context: int) -> Capacity:
@@ -140,15 +172,18 @@ def _check_shards(
     return []
 
 
-def _check_lengths(choices: Choices, context: int) -> list[str]:
+def _check_lengths(choices: Choices, model: ModelConfig) -> list[str]:
     """Checks the lengths that are known so far."""
+    context = model.context
     total, prompt = choices[s.MAX_TOTAL_TOKENS], choices[s.MAX_INPUT_TOKENS]
     pool = choices[s.MAX_BATCH_TOTAL_TOKENS]
     problems = []
     if total and total > context:
         problems.append(
             f"{choices.describe(s.MAX_TOTAL_TOKENS)}, but the model's context is {context} tokens "
-            f"(max_position_embeddings in its config.json). Set it to {context} or less."
+            f"(from {_context_origin(model)}). Set it to {context} or less, choose a model with a "
+            f"longer context, or stretch this one's with {s.ROPE_SCALING.flag} and "
+            f"{s.ROPE_FACTOR.flag} {math.ceil(total / model.max_position_embeddings)}."
         )
     if total and pool and total > pool:
         problems.append(
@@ -166,12 +201,12 @@ def _check_lengths(choices: Choices, context: int) -> list[str]:
 
 
 def _check_draft_context(choices: Choices, total: int, draft: ModelConfig | None) -> list[str]:
-    if draft is None or draft.max_position_embeddings >= total:
+    if draft is None or draft.context >= total:
         return []
     return [
-        f"The draft model's context is {draft.max_position_embeddings} tokens, but "
+        f"The draft model's context is {draft.context} tokens, but "
         f"{choices.describe(s.MAX_TOTAL_TOKENS)}. Set {s.MAX_TOTAL_TOKENS.flag} to "
-        f"{draft.max_position_embeddings} or less, or choose another {s.DRAFT_MODEL.flag}."
+        f"{draft.context} or less, or choose another {s.DRAFT_MODEL.flag}."
     ]
 
 

@@ -5,9 +5,9 @@ import logging
 import os
 import socket
 
+from lockstep_launcher.choices import Choices
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.settings import GRPC_PORT, HOSTNAME, PORT, Setting
-from lockstep_launcher.sources import Choices
 
 log = logging.getLogger(__name__)
 

@@ -3,29 +3,25 @@
 import logging
 import os
 import signal
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lockstep_launcher import ports
+from lockstep_launcher import ports, startup
 from lockstep_launcher.children import socket_folder
-from lockstep_launcher.errors import LaunchError
+from lockstep_launcher.choices import Choices
 from lockstep_launcher.handover import to_message
 from lockstep_launcher.host import read_host
 from lockstep_launcher.models import fetch_weights, find_models
-from lockstep_launcher.plan import check_speculation, make_plan
-from lockstep_launcher.settings import FREEZE_TIMEOUT, LOG_LEVEL
-from lockstep_launcher.sources import Choices, read_choices
+from lockstep_launcher.overrides import holder_of_weights, with_overrides
+from lockstep_launcher.plan import make_plan
+from lockstep_launcher.settings import FREEZE_TIMEOUT, LOAD_TIMEOUT
+from lockstep_launcher.sources import serve_parser
 from lockstep_launcher.summary import summary
 from lockstep_launcher.supervisor import Supervisor, stop_signals
 from lockstep_launcher.units import count
 from lockstep_proto.control_pb2 import ShardReady
-from lockstep_shard.config import ModelError
 
-log = logging.getLogger("lockstep_launcher")
-
-FAILED = 1
-BAD_SETTINGS = 2
+log = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -33,17 +29,7 @@ def main(argv: Sequence[str]) -> int:
     for number in stop_signals():
         signal.signal(number, signal.default_int_handler)
     try:
-        choices = read_choices(argv, os.environ)
-        check_speculation(choices)
-    except LaunchError as error:
-        print(f"lockstep serve: {error}", file=sys.stderr)
-        return BAD_SETTINGS
-    _start_logging(choices)
-    try:
-        return _serve(choices)
-    except (LaunchError, ModelError, OSError) as error:
-        log.error("%s", error, exc_info=log.isEnabledFor(logging.DEBUG))
-        return FAILED
+        return startup.run(argv, serve_parser(), _serve)
     except KeyboardInterrupt:
         log.info("Stopped before the model was loaded.")
         return 0
@@ -53,27 +39,26 @@ def main(argv: Sequence[str]) -> int:
             signal.signal(number, signal.SIG_IGN)
 
 
-def _start_logging(choices: Choices) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s launcher: %(message)s"))
-    log.addHandler(handler)
-    log.setLevel(choices[LOG_LEVEL].upper())
-    for warning in choices.warnings:
-        log.warning("%s", warning)
-
-
 def _serve(choices: Choices) -> int:
     http, grpc = ports.listen(choices)
     with http, grpc, socket_folder() as folder:
         model, draft = find_models(choices)
-        host = read_host(os.environ)
-        plan = make_plan(choices, host, model.config, draft.config if draft else None)
-        fetch_weights([model, draft] if draft else [model])
+        plan = make_plan(
+            choices, read_host(os.environ), model.config, draft.config if draft else None
+        )
+        fetch_weights([holder_of_weights(model, choices), *filter(None, [draft])])
+        model = with_overrides(model, choices, Path(folder, "model"))
         settings = to_message(choices, plan, model, draft)
 
         def announce(shards: Mapping[int, ShardReady], fingerprint: str) -> None:
-            print(summary(settings, plan, shards, fingerprint), end="", flush=True)
+            text = summary(settings, plan, shards, fingerprint)
+            if settings.json_output:
+                log.info("%s", text)
+            else:
+                print(text, end="", flush=True)
 
         log.info("Loading %s on %s.", model.id, count(settings.num_shard, "shard"))
-        timeout = choices[FREEZE_TIMEOUT]
-        return Supervisor(settings, plan.placement, timeout, Path(folder), announce).run(http, grpc)
+        timeouts = choices[FREEZE_TIMEOUT], choices[LOAD_TIMEOUT]
+        return Supervisor(settings, plan.placement, *timeouts, Path(folder), announce).run(
+            http, grpc
+        )

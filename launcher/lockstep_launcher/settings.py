@@ -3,11 +3,25 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from lockstep_launcher.parsers import IP_ADDRESS, SWITCH, Parser, integer, name, one_of, seconds
+from lockstep_launcher import parsers
+from lockstep_launcher.parsers import (
+    IP_ADDRESS,
+    SWITCH,
+    TOKEN,
+    Parser,
+    integer,
+    name,
+    number,
+    one_of,
+    seconds,
+)
+from lockstep_shard.config import MAX_ROPE_FACTOR
 
 T_co = TypeVar("T_co", covariant=True)
 
 DEFAULT_BATCH_SIZE = 128
+SAGEMAKER_PORT = 8080
+LMI_QUEUE_SIZE = 1000
 DEFAULT_SPECULATE = 4
 DEFAULT_QUEUED_TOKENS = 1 << 20
 
@@ -22,6 +36,12 @@ class Setting(Generic[T_co]):
     computed: str = ""
     # An older name that is still read, as a flag and as a variable.
     alias: str = ""
+    short_flag: str = ""
+    has_variable: bool = True
+    # A word that asks for the computed default.
+    auto: str = ""
+    # Its value is never shown.
+    secret: bool = False
 
     @property
     def flag(self) -> str:
@@ -29,7 +49,7 @@ class Setting(Generic[T_co]):
 
     @property
     def env(self) -> str:
-        return variable(self.name)
+        return variable(self.name) if self.has_variable else ""
 
     @property
     def names(self) -> list[str]:
@@ -37,7 +57,10 @@ class Setting(Generic[T_co]):
 
     @property
     def default_text(self) -> str:
-        return self.computed or show(self.default)
+        return self.computed or show(self.default) or "none"
+
+    def shown(self, value: object) -> str:
+        return "(hidden)" if self.secret and value else show(value)
 
 
 def variable(name: str) -> str:
@@ -48,21 +71,71 @@ def show(value: object) -> str:
     """A value as the user would type it."""
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, tuple):
+        return ",".join(value) or "none"
     if isinstance(value, float):
         return str(value).removesuffix(".0")
     return "" if value is None else str(value)
 
 
 _PORT = integer(0, 65535)
+_PATH = name("PATH")
 _REQUESTS = integer(1, 1 << 16)
 _MAX_TOKENS = (1 << 31) - 1
 
 MODEL_ID = Setting(
-    "model-id", name("ID_OR_FOLDER"), "", "A Hub id or a local folder.", "none; it is required"
+    "model-id",
+    name("MODEL"),
+    "",
+    "A Hub id, a local folder or an s3:// prefix.",
+    "the model in --model-store",
 )
 REVISION = Setting("revision", name("REVISION"), "main", "A branch, tag or commit of a Hub model.")
+MODEL_STORE = Setting(
+    "model-store", _PATH, "/opt/ml/model", "Where to find the model and its serving.properties."
+)
+HF_TOKEN = Setting(
+    "hf-token", TOKEN, "", "For gated and private Hub models.", "the saved login", secret=True
+)
+HUB_CACHE = Setting(
+    "huggingface-hub-cache", _PATH, "", "Where Hub models are kept.", "the Hub library's cache"
+)
+DOWNLOAD_DIR = Setting(
+    "download-dir",
+    _PATH,
+    "",
+    "Where models from S3 and from zip files are kept.",
+    "a folder in TMPDIR",
+)
+WEIGHTS_CACHE_OVERRIDE = Setting(
+    "weights-cache-override", _PATH, "", "A folder with weights to use in place of the model's."
+)
+TOKENIZER_CONFIG_PATH = Setting(
+    "tokenizer-config-path", _PATH, "", "A tokenizer_config.json to use in place of the model's."
+)
+TRUST_REMOTE_CODE = Setting(
+    "trust-remote-code", SWITCH, False, "Let the tokenizer be code from the model's repository."
+)
 DTYPE = Setting(
-    "dtype", one_of("bfloat16", "float16"), "bfloat16", "The precision of weights and KV cache."
+    "dtype",
+    one_of("bfloat16", "float16", bf16="bfloat16", fp16="float16", half="float16"),
+    "bfloat16",
+    "The precision of weights and KV cache.",
+    "float16 for a float16 checkpoint, else bfloat16",
+    auto="auto",
+)
+ROPE_SCALING = Setting(
+    "rope-scaling",
+    one_of("linear", "dynamic", "yarn"),
+    "",
+    "Stretches the model's context, in place of any scaling of its own.",
+    "none, or linear with --rope-factor",
+)
+ROPE_FACTOR = Setting(
+    "rope-factor",
+    number("X", "a number", 1, MAX_ROPE_FACTOR),
+    1.0,
+    "How many times the model's context --rope-scaling gives.",
 )
 ALLOW_UNTRAINED_MODEL = Setting(
     "allow-untrained-model",
@@ -71,19 +144,73 @@ ALLOW_UNTRAINED_MODEL = Setting(
     "Serve a model that scores English no better than chance, as random weights do.",
 )
 HOSTNAME = Setting("hostname", IP_ADDRESS, "0.0.0.0", "The address to listen on.")
-PORT = Setting("port", _PORT, 3000, "The HTTP port; 0 picks a free one.")
+PORT = Setting(
+    "port",
+    _PORT,
+    3000,
+    "The HTTP port; 0 picks a free one.",
+    f"3000, or {SAGEMAKER_PORT} with SageMaker's or LMI's settings",
+    short_flag="-p",
+)
 GRPC_PORT = Setting(
     "grpc-port",
     _PORT,
     50051,
     "The gRPC port; 0 picks a free one. So does the default, if it is taken.",
 )
+API_KEY = Setting(
+    "api-key", TOKEN, "", "The bearer key for all but health and metrics.", secret=True
+)
+TLS_CERT = Setting(
+    "tls-cert", _PATH, "", "A PEM certificate chain. Both ports then speak only TLS."
+)
+TLS_KEY = Setting("tls-key", _PATH, "", "The certificate's PEM key.", "the file of --tls-cert")
+CORS_ALLOW_ORIGIN = Setting(
+    "cors-allow-origin",
+    parsers.ORIGINS,
+    ("*",),
+    "The origins whose pages may call the server. The flag may be repeated.",
+    "*, or none in LMI's dialects",
+)
+DIALECT = Setting(
+    "dialect",
+    one_of("tgi", "lmi", "lmi-async"),
+    "tgi",
+    "Whose contract the routes follow that TGI and LMI share.",
+    "that of the settings given",
+)
+SERVED_MODEL_NAME = Setting(
+    "served-model-name", name("TEXT"), "", "The model's name in answers.", "--model-id"
+)
+OUTPUT_FORMATTER = Setting(
+    "output-formatter",
+    one_of("json", "jsonlines", "sse"),
+    "",
+    "The form of every answer on LMI's routes, whatever its request asks.",
+)
+TGI_COMPAT = Setting("tgi-compat", SWITCH, False, "Answer on LMI's routes in TGI's shapes.")
+COMPUTE_TYPE = Setting(
+    "compute-type", TOKEN, "", "The value of the x-compute-type header.", "such as 2-cpu"
+)
 NUM_SHARD: Setting[int | None] = Setting(
     "num-shard",
     integer(1, 1024),
     None,
     "The processes that the model is split over, at most one for each attention head.",
-    "one for each visible GPU, else for each NUMA node",
+    "max: one for each visible GPU, else for each NUMA node",
+    auto="max",
+)
+SHARDED: Setting[bool | None] = Setting(
+    "sharded",
+    parsers.TRUTH,
+    None,
+    "Without --num-shard, false means one shard, and true at least two.",
+)
+CUDA_MEMORY_FRACTION = Setting(
+    "cuda-memory-fraction",
+    number("X", "a number", 0.01, 1),
+    1.0,
+    "The share of each GPU's memory that the server may use.",
 )
 NUM_THREADS: Setting[int | None] = Setting(
     "num-threads",
@@ -119,6 +246,13 @@ MAX_INPUT_TOKENS: Setting[int | None] = Setting(
     "one less than --max-total-tokens",
     alias="max-input-length",
 )
+MAX_OUTPUT_TOKENS: Setting[int | None] = Setting(
+    "max-output-tokens",
+    integer(1, _MAX_TOKENS),
+    None,
+    "The tokens of one output.",
+    "--max-total-tokens",
+)
 MAX_BATCH_SIZE: Setting[int | None] = Setting(
     "max-batch-size",
     _REQUESTS,
@@ -144,7 +278,8 @@ MAX_CONCURRENT_REQUESTS: Setting[int | None] = Setting(
     _REQUESTS,
     None,
     "The requests queued or running. Further ones are refused as overload.",
-    f"{DEFAULT_BATCH_SIZE}, or --max-batch-size if that is more",
+    f"{DEFAULT_BATCH_SIZE}, or --max-batch-size if that is more; in LMI's dialects, "
+    f"{LMI_QUEUE_SIZE} more than --max-batch-size",
 )
 MAX_QUEUED_TOKENS: Setting[int | None] = Setting(
     "max-queued-tokens",
@@ -165,6 +300,16 @@ MAX_TOP_N_TOKENS = Setting(
 MAX_CLIENT_BATCH_SIZE = Setting(
     "max-client-batch-size", _REQUESTS, 32, "The prompts times the choices in one call."
 )
+MAX_BEST_OF = Setting("max-best-of", _REQUESTS, 20, "The candidates that best_of may ask for.")
+MAX_SCHEMA_BYTES = Setting(
+    "max-schema-bytes",
+    integer(1, 1 << 22),
+    1 << 17,
+    "The bytes of a request's JSON schema or regex, and of its tools.",
+)
+DISABLE_GRAMMAR_SUPPORT = Setting(
+    "disable-grammar-support", SWITCH, False, "Refuse structured output and tools."
+)
 PREFIX_CACHING = Setting(
     "prefix-caching", SWITCH, True, "Reuse the KV pages of prefixes that were computed before."
 )
@@ -177,11 +322,10 @@ SPECULATE: Setting[int | None] = Setting(
 )
 DRAFT_MODEL = Setting(
     "draft-model",
-    name("ID_OR_FOLDER"),
+    name("MODEL"),
     "",
     "A small model with the same tokenizer: a path, a folder inside or beside the model's, "
-    "or a Hub id.",
-    "none",
+    "a Hub id or an s3:// prefix.",
 )
 TARGET_STEP_TIME = Setting(
     "target-step-time",
@@ -194,6 +338,12 @@ GRACEFUL_TERMINATION_TIMEOUT = Setting(
     seconds(0),
     90.0,
     "How long open requests may take to finish after SIGTERM or Ctrl-C.",
+)
+LOAD_TIMEOUT: Setting[float | None] = Setting(
+    "load-timeout",
+    seconds(1),
+    None,
+    "How long the shards may take to become ready at start-up, once the model is downloaded.",
 )
 FREEZE_TIMEOUT = Setting(
     "freeze-timeout",
@@ -216,11 +366,24 @@ KEEP_ALIVE_INTERVAL = Setting(
 AUDIT_INTERVAL = Setting(
     "audit-interval", seconds(0.001), 60.0, "The least time between two self-audits."
 )
-LOG_LEVEL = Setting(
-    "log-level",
-    one_of("debug", "info", "warning", "error", trace="debug", warn="warning"),
-    "info",
-    "The least severity that is logged.",
+LOG_LEVEL = Setting("log-level", parsers.LOG_LEVEL, "info", "The least severity that is logged.")
+JSON_OUTPUT = Setting("json-output", SWITCH, False, "Log a JSON object on each line.")
+STATS_INTERVAL = Setting(
+    "stats-interval", seconds(0.01), 30.0, "The time between log lines about the load, while busy."
+)
+SHOW_ENV = Setting(
+    "env",
+    SWITCH,
+    False,
+    "Log the versions and the machine at start-up.",
+    short_flag="-e",
+    has_variable=False,
+)
+OTLP_ENDPOINT = Setting(
+    "otlp-endpoint", name("URL"), "", "An OpenTelemetry collector's gRPC address, for traces."
+)
+OTLP_SERVICE_NAME = Setting(
+    "otlp-service-name", name("TEXT"), "lockstep", "The service's name in traces."
 )
 
 ALL: tuple[Setting[Any], ...] = tuple(

@@ -1,145 +1,140 @@
-"""Reads the settings from flags and the environment, and remembers where each came from."""
+"""Reads the settings from all their sources, in one order of precedence."""
 
 import argparse
-import difflib
-import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
 
+from lockstep_launcher import consequences, properties, store
+from lockstep_launcher import settings as s
+from lockstep_launcher.choices import Choices
+from lockstep_launcher.dialects import lmi, tgi
+from lockstep_launcher.dialects.rules import Given, Rule, Source, from_variables, quote
 from lockstep_launcher.errors import LaunchError
-from lockstep_launcher.parsers import SWITCH
-from lockstep_launcher.settings import ALL, HOSTNAME, MODEL_ID, Setting, show, variable
+from lockstep_launcher.flags import from_flags
 
-T = TypeVar("T")
-
-DEFAULT_ORIGIN = "the default"
-
-_quoter = reprlib.Repr()
-_quoter.maxstring = 80
+_VARIABLES: dict[str, Rule] = {
+    **{s.variable(name): each for each in s.ALL if each.env for name in reversed(each.names)},
+    **{s.variable(name): rule for name, rule in tgi.FLAGS.items()},
+    **tgi.VARIABLES,
+}
 
 
-@dataclass(frozen=True)
-class Given:
-    """A setting's text, before it is parsed."""
-
-    text: str
-    # Completes "it comes from ...".
-    origin: str
-    # If the text does not parse, warn and carry on with the default.
-    lenient: bool = False
-
-
-Source = dict[Setting[Any], Given]
+def command_parser(command: str, description: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"lockstep {command}",
+        usage="%(prog)s --model-id MODEL [flags]",
+        description=f"{description} A flag overrides its environment variable. TGI's other flags "
+        "and variables, LMI's OPTION_ variables and serving.properties are read too.",
+        allow_abbrev=False,
+    )
 
 
-@dataclass
-class Choices:
-    """The value of every setting, and its origin."""
-
-    _chosen: dict[Setting[Any], tuple[Any, str]] = field(default_factory=dict)
-    # The settings whose defaults had to be worked out.
-    computed: list[Setting[Any]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def __getitem__(self, setting: Setting[T]) -> T:
-        return cast(T, self._chosen[setting][0]) if setting in self else setting.default
-
-    def __contains__(self, setting: Setting[Any]) -> bool:
-        return setting in self._chosen
-
-    def origin(self, setting: Setting[Any]) -> str:
-        return self._chosen[setting][1] if setting in self else DEFAULT_ORIGIN
-
-    def describe(self, setting: Setting[Any]) -> str:
-        return f"{setting.flag} is {show(self[setting])} (from {self.origin(setting)})"
-
-    def set(self, setting: Setting[Any], value: object, origin: str) -> None:
-        self._chosen[setting] = (value, origin)
-
-    def fill(self, setting: Setting[int | None], value: int, origin: str = DEFAULT_ORIGIN) -> int:
-        """Supplies a default that had to be worked out. Returns the value that is in force."""
-        if setting not in self:
-            self.set(setting, value, origin)
-            self.computed.append(setting)
-        return cast(int, self[setting])
+def serve_parser() -> argparse.ArgumentParser:
+    return command_parser("serve", "Serve a model over HTTP and gRPC.")
 
 
-def read_choices(argv: Sequence[str], environ: Mapping[str, str]) -> Choices:
-    """Raises a LaunchError that names every bad value."""
-    flags, problems = _from_flags(argv)
+def read_choices(
+    argv: Sequence[str], environ: Mapping[str, str], parser: argparse.ArgumentParser | None = None
+) -> Choices:
+    """Raises a LaunchError that names every problem."""
+    flags = from_flags(argv, parser or serve_parser())
+    aliases = from_variables(tgi.ALIASES | lmi.NEUTRAL_ALIASES, environ)
+    lmi_aliases = from_variables(lmi.ALIASES, environ)
+    variables = from_variables(_VARIABLES, environ)
+    options = lmi.from_environment(environ, {*_VARIABLES, *lmi.ALIASES})
+    sagemaker = from_variables(lmi.SAGEMAKER, environ)
+    file, in_store = Source(), Source()
     # Later sources win.
-    given = _from_environment(environ) | flags
-    if MODEL_ID not in given:
-        problems.append(f"Name the model with {MODEL_ID.flag} or {MODEL_ID.env}.")
-    choices = Choices()
-    for setting, entry in given.items():
-        try:
-            choices.set(setting, setting.parse(entry.text), entry.origin)
-        except ValueError as error:
-            fault = f"{setting.flag} is {_quoter.repr(entry.text)} (from {entry.origin})"
-            if entry.lenient:
-                choices.warnings.append(f"{fault}, but {error}. Using {setting.default_text}.")
-            else:
-                problems.append(f"{fault}, but {error}.")
+    sources = [in_store, aliases, lmi_aliases, variables, options, file, sagemaker, flags]
+
+    named = [source.text_of(s.MODEL_ID) for source in (flags, variables, aliases)]
+    early, _ = _resolve(sources)
+    directory = None
+    try:
+        directory = _find_directory(next(filter(None, named), None), early, by_flag=bool(named[0]))
+        if directory:
+            _read_directory(directory, file, in_store)
+    except LaunchError as error:
+        file.problems += error.args
+    if directory and not directory.is_in_store and file.text_of(s.MODEL_ID):
+        # The folder that was named only points to the model.
+        for source in (flags, variables, aliases):
+            source.given = [given for given in source.given if given.setting is not s.MODEL_ID]
+
+    choices, problems = _resolve(sources)
+    signs = [origin for source in (file, options, lmi_aliases) for origin in source.origins]
+    if directory and not any(named):
+        signs.append(f"the model being in {directory.name}")
+    consequences.fill_dialect(choices, signs, on_sagemaker=not (named[0] or named[1]))
+    if directory:
+        choices.directory = None if directory.name.startswith("s3://") else directory.folder
+        problems += consequences.look_over(directory, choices)
+    problems += consequences.contradictions(choices)
     if problems:
         raise LaunchError(*problems)
     return choices
 
 
-def _from_environment(environ: Mapping[str, str]) -> Source:
-    return {
-        # Docker and Kubernetes put the container's name in HOSTNAME.
-        setting: Given(text, f"the environment variable {env}", lenient=setting is HOSTNAME)
-        for setting in ALL
-        for env in map(variable, reversed(setting.names))
-        if (text := environ.get(env, "")).strip()
-    }
+def _resolve(sources: Sequence[Source]) -> tuple[Choices, list[str]]:
+    choices = Choices()
+    choices.notes = [note for source in sources for note in source.notes]
+    choices.warnings = [warning for source in sources for warning in source.warnings]
+    problems = [problem for source in sources for problem in source.problems]
+    given = [each for source in sources for each in source.given]
+    winners = {each.setting: each for each in given}
+    for each in given:
+        winner = winners[each.setting]
+        if each.origin != winner.origin and not _is_containers_name(each):
+            choices.notes.append(
+                f"For {each.setting.flag}, {winner.origin} overrides {each.origin}."
+            )
+    for setting, each in winners.items():
+        if setting.auto and each.text.strip().lower() == setting.auto:
+            continue
+        try:
+            choices.set(setting, setting.parse(each.text), each.origin)
+        except ValueError as error:
+            text = "not valid" if setting.secret else quote(each.text)
+            fault = f"{setting.flag} is {text} (from {each.origin}), but {error}."
+            if _is_containers_name(each):
+                choices.warnings.append(f"{fault} Using {setting.default_text}.")
+            else:
+                problems.append(fault)
+    return choices, problems
 
 
-def _from_flags(argv: Sequence[str]) -> tuple[Source, list[str]]:
-    parsed, unknown = _argument_parser().parse_known_args(argv)
-    source = {
-        setting: Given(show(value), f"the flag {_flag_for(setting, value)}")
-        for setting in ALL
-        if (value := getattr(parsed, setting.name)) is not None
-    }
-    # A word after an unknown flag is probably its value, and needs no complaint of its own.
-    strays = [
-        word
-        for before, word in zip(["", *unknown], unknown, strict=False)
-        if word.startswith("--") or not before.startswith("--")
-    ]
-    return source, [_complain_about(word) for word in strays]
+def _is_containers_name(given: Given) -> bool:
+    """Docker and Kubernetes put it in HOSTNAME."""
+    return given.setting is s.HOSTNAME and given.origin.endswith(f" {s.HOSTNAME.env}")
 
 
-def _flag_for(setting: Setting[Any], value: object) -> str:
-    return f"--no-{setting.name}" if value is False else setting.flag
+def _find_directory(
+    named: Given | None, early: Choices, *, by_flag: bool
+) -> store.Directory | None:
+    downloads, place = early[s.DOWNLOAD_DIR], early[s.MODEL_STORE]
+    name = named.text.strip() if named and named.text.strip().isprintable() else ""
+    if (directory := store.named_directory(name, downloads) if name else None) or by_flag:
+        return directory
+    found = store.in_store(place, downloads, early[s.DRAFT_MODEL])
+    if len(found) == 1:
+        return found[0]
+    if found and not named:
+        names = ", ".join(quote(each.folder.name) for each in found[:10])
+        raise LaunchError(
+            f"{place} holds several models ({names}), and a server runs one. Name its folder with "
+            f"{s.MODEL_ID.flag} or HF_MODEL_ID."
+        )
+    if not (named or s.MODEL_ID in early):
+        raise LaunchError(
+            f"Name the model with {s.MODEL_ID.flag} or {s.MODEL_ID.env}, or put it in {place}."
+        )
+    return None
 
 
-def _complain_about(word: str) -> str:
-    if not word.startswith("-"):
-        return f"{_quoter.repr(word)} belongs to no flag. See lockstep serve --help."
-    flag = word.partition("=")[0]
-    similar = difflib.get_close_matches(flag[:80], [setting.flag for setting in ALL], n=1)
-    advice = f"Did you mean {similar[0]}?" if similar else "See lockstep serve --help."
-    return f"There is no flag {_quoter.repr(flag)}. {advice}"
-
-
-def _argument_parser() -> argparse.ArgumentParser:
-    """It only collects text, so that all bad values can be reported together."""
-    parser = argparse.ArgumentParser(
-        prog="lockstep serve",
-        usage="%(prog)s --model-id ID_OR_FOLDER [flags]",
-        description="Serve a model over HTTP and gRPC. A flag overrides its environment variable.",
-        allow_abbrev=False,
-    )
-    for setting in ALL:
-        how: dict[str, Any] = {"metavar": setting.parse.placeholder}
-        if setting.parse is SWITCH:
-            how = {"action": argparse.BooleanOptionalAction}
-        values = f" It is {setting.parse.accepts}." if setting.parse.placeholder == "NAME" else ""
-        text = f"{setting.help}{values} [env: {setting.env}] [default: {setting.default_text}]"
-        flags = [f"--{name}" for name in setting.names]
-        parser.add_argument(*flags, dest=setting.name, help=text, **how)
-    return parser
+def _read_directory(directory: store.Directory, file: Source, in_store: Source) -> None:
+    name, pairs = f"{directory.name}/{properties.FILE}", directory.properties()
+    keys = dict(pairs)
+    lmi.read_properties(file, keys, name)
+    for key in dict.fromkeys(key for key, value in pairs if value != keys[key]):
+        file.warnings.append(f"{quote(key)} is in {name} more than once. The last one counts.")
+    if directory.is_in_store and not file.text_of(s.MODEL_ID):
+        in_store.take(s.MODEL_ID, directory.name, "the model store")

@@ -6,7 +6,7 @@ from lockstep_launcher.plan import Plan
 from lockstep_launcher.ports import address
 from lockstep_launcher.units import core_list, count, size
 from lockstep_proto.control_pb2 import ShardReady
-from lockstep_proto.settings_pb2 import Model, Settings
+from lockstep_proto.settings_pb2 import Api, Model, Settings
 
 
 def summary(
@@ -29,13 +29,15 @@ def summary(
         "KV pool": f"{pool.value} tokens ({pool_size} when full), from {pool.origin}",
         "Prefix cache": "on" if settings.prefix_caching else "off",
         "Speculation": _speculation(settings),
+        "API": _api(settings.api),
         "Fingerprint": fingerprint,
     }
+    scheme = "https" if settings.api.tls_cert else "http"
     lines = [
         "Lockstep is ready.",
         *(f"  {label:<14}{text}" for label, text in rows.items()),
         "",
-        f"  HTTP  http://{address(settings.hostname, settings.port)}",
+        f"  HTTP  {scheme}://{address(settings.hostname, settings.port)}",
         f"  gRPC  {address(settings.hostname, settings.grpc_port)}",
     ]
     return "".join(f"{line}\n" for line in lines)
@@ -53,6 +55,11 @@ def _shard(plan: Plan, rank: int, shard: ShardReady) -> str:
         where = "shared cores" if placement.shared else "any core"
     threads = count(placement.num_threads, "thread")
     return f"{threads} on {where}, {size(shard.weight_bytes)} of weights"
+
+
+def _api(api: Api) -> str:
+    guards = ["an API key"] * bool(api.key) + ["TLS"] * bool(api.tls_cert)
+    return f"{api.dialect} dialect, with {' and '.join(guards) or 'no API key or TLS'}"
 
 
 def _speculation(settings: Settings) -> str:

@@ -52,6 +52,7 @@ class Supervisor:
         settings: Settings,
         placement: Placement,
         freeze_timeout: float,
+        load_timeout: float | None,
         folder: Path,
         announce: Callable[[Mapping[int, ShardReady], str], None],
     ) -> None:
@@ -59,6 +60,7 @@ class Supervisor:
         self._settings = settings
         self._placement = placement
         self._freeze_timeout = freeze_timeout
+        self._load_timeout = load_timeout or math.inf
         self._folder = folder
         self._announce = announce
         self._inbox: Inbox = queue.SimpleQueue()
@@ -161,6 +163,11 @@ class Supervisor:
 
     def _check_group(self) -> None:
         group, now = self._group, self._clock.now
+        if not self._has_served and now > self._load_timeout:
+            raise LaunchError(
+                f"The server was not ready within the {self._load_timeout:g} seconds that "
+                "--load-timeout (LMI's model_loading_timeout) allows."
+            )
         if (cause := group.failure(self._freeze_timeout, now)) is None:
             return
         cause = cause.rstrip(".")

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 import os
 import queue
 import resource
@@ -10,6 +9,7 @@ import sys
 import threading
 from typing import NoReturn
 
+from lockstep_proto import logs
 from lockstep_proto.channel import Channel
 from lockstep_proto.control_pb2 import FromRouter, ToRouter
 
@@ -19,14 +19,19 @@ def main() -> NoReturn:
     inbox: queue.SimpleQueue[ToRouter] = queue.SimpleQueue()
     threading.Thread(target=_read_channel, args=(channel, inbox), daemon=True).start()
     start = inbox.get().start
-    _configure_process(start.settings.log_level)
+    logs.start("router", start.settings.log_level, start.settings.json_output)
+    _configure_process()
 
     # Imported late: this takes seconds, in which the launcher might go.
     import uvloop
 
+    from lockstep_router import preflight
     from lockstep_router.server import serve
 
-    failure = uvloop.run(serve(start, inbox, channel.send))
+    if start.only_check:
+        failure = preflight.objection(start.settings)
+    else:
+        failure = uvloop.run(serve(start, inbox, channel.send))
     if failure:
         channel.send(FromRouter(failure=failure))
     # An ordinary exit would wait for threads, one of which may be deep in a long prompt.
@@ -41,9 +46,7 @@ def _read_channel(channel: Channel, inbox: "queue.SimpleQueue[ToRouter]") -> Non
         os._exit(1)
 
 
-def _configure_process(log_level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s router: %(message)s")
-    logging.getLogger("lockstep_router").setLevel(log_level.upper() or logging.INFO)
+def _configure_process() -> None:
     # Each client is a file, and the usual soft limit of 1024 would leave none for /health.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
@@ -56,6 +59,8 @@ def _configure_process(log_level: str) -> None:
     # The other cores are the shards'.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Grammars are compiled by recursion, after a trial on a quarter of this.
+    threading.stack_size(16 << 20)
     # The loop waits this long for the GIL, after every system call, while a lane runs Python.
     sys.setswitchinterval(0.0005)
 

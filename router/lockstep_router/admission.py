@@ -1,11 +1,13 @@
-"""Bounds the requests that are open at once, and counts how each one ends."""
+"""Lets requests in, bounds those that are open at once, and counts how each one ends."""
 
 import asyncio
 import contextlib
+import hashlib
+import hmac
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -15,9 +17,11 @@ from lockstep_router.errors import (
     InvalidRequest,
     Overloaded,
     RequestError,
+    Unauthorized,
     Unavailable,
     explain,
 )
+from lockstep_router.request import Usage
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +31,7 @@ STALL_SECONDS = 60.0
 _OUTCOMES: dict[type[BaseException], str] = {
     asyncio.CancelledError: "cancelled",
     InvalidRequest: "invalid",
+    Unauthorized: "unauthorized",
     Overloaded: "overloaded",
     Unavailable: "unavailable",
     GenerationFailed: "failed",
@@ -37,11 +42,16 @@ _OUTCOMES: dict[type[BaseException], str] = {
 class Ticket:
     """A call's share of max_concurrent_requests: one place for each output."""
 
+    # The first is taken before it is known how many outputs there are.
     places: int = 0
+    outputs: int = 0
+    arrival: float = field(default_factory=time.monotonic)
+    usage: Usage = field(default_factory=Usage)
 
 
 class Admission:
-    def __init__(self, limit: Limit, registry: CollectorRegistry) -> None:
+    def __init__(self, limit: Limit, key: str, registry: CollectorRegistry) -> None:
+        self._key_digest = _digest(key) if key else None
         self._limit = limit
         self._taken = 0
         self._idle = asyncio.Event()
@@ -65,17 +75,28 @@ class Admission:
             registry=registry,
         ).set_function(lambda: self._taken)
 
+    def authorize(self, authorization: str) -> None:
+        """Takes the value of that header."""
+        if self._key_digest is None:
+            return
+        scheme, _, key = authorization.strip().partition(" ")
+        # Digests have one length, so the time tells nothing about the key's either.
+        matches = hmac.compare_digest(_digest(key.strip()), self._key_digest)
+        if not matches or scheme.lower() != "bearer":
+            self._requests.labels(_OUTCOMES[Unauthorized]).inc()
+            raise Unauthorized("The API key is missing or wrong. Send 'Authorization: Bearer KEY'.")
+
     @contextlib.contextmanager
     def admit(self) -> Iterator[Ticket]:
         """Spans a call from before its body is read until its answer is sent or dropped.
 
         Only a RequestError or a cancellation comes out of it.
         """
-        ticket, start, outcome = Ticket(), time.monotonic(), "failed"
+        ticket, outcome = Ticket(), "failed"
         try:
             if self.refusal:
                 raise Unavailable(self.refusal)
-            self.grow(ticket, 1)
+            self._take(ticket, 1)
             yield ticket
         except (RequestError, asyncio.CancelledError) as error:
             outcome = next(name for kind, name in _OUTCOMES.items() if isinstance(error, kind))
@@ -85,14 +106,18 @@ class Admission:
             raise GenerationFailed("The router failed. Its log has the cause.") from error
         else:
             outcome = "success"
-            self._duration.observe(time.monotonic() - start)
+            self._duration.observe(time.monotonic() - ticket.arrival)
         finally:
             self._requests.labels(outcome).inc()
             self._taken -= ticket.places
             if self._taken == 0:
                 self._idle.set()
 
-    def grow(self, ticket: Ticket, places: int) -> None:
+    def add_outputs(self, ticket: Ticket, count: int) -> None:
+        self._take(ticket, ticket.outputs + count)
+        ticket.outputs += count
+
+    def _take(self, ticket: Ticket, places: int) -> None:
         others = self._taken - ticket.places
         if others + places > self._limit.value:
             raise Overloaded(
@@ -106,3 +131,7 @@ class Admission:
         """Returns when no request is open, or after that time."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), seconds)
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

@@ -11,6 +11,10 @@ class InvalidRequest(RequestError):
     """The request can never be served as it stands."""
 
 
+class Unauthorized(RequestError):
+    """The API key is missing or wrong."""
+
+
 class Overloaded(RequestError):
     """The queue is full. A retry may succeed."""
 

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import groupby
+from statistics import fmean
 
 from lockstep_router.engine.request import Update
 from lockstep_router.engine.stream import TokenStream
-from lockstep_router.request import Output, Token
+from lockstep_router.request import Output, Request, Token, ToolCall, Usage
 from lockstep_router.transcript import Transcript
 
 # What piled up behind a slow client goes out in parts, so that no chunk takes long to render.
@@ -17,8 +19,8 @@ class Choice:
     """An async iterator of one choice's outputs."""
 
     def __init__(self, stream: TokenStream, transcript: Transcript) -> None:
-        self._stream = stream
-        self._transcript = transcript
+        self.stream = stream
+        self.transcript = transcript
         self._finished = False
         self._backlog: deque[Update] = deque()
 
@@ -32,11 +34,11 @@ class Choice:
             await asyncio.sleep(0)
             update = self._backlog.popleft()
         else:
-            update = await anext(self._stream)
+            update = await anext(self.stream)
             if len(update.prompt) + len(update.tokens) > MAX_CHUNK_TOKENS:
                 self._backlog.extend(_split(update))
                 update = self._backlog.popleft()
-        output = self._transcript.record(update, self._stream.cached_tokens)
+        output = self.transcript.record(update, self.stream.cached_tokens)
         if output.finish:
             # The engine knows nothing of stop strings, and would go on.
             self.close()
@@ -44,7 +46,7 @@ class Choice:
 
     def close(self) -> None:
         self._finished = True
-        self._stream.close()
+        self.stream.close()
 
 
 class Generation:
@@ -64,6 +66,17 @@ class Generation:
             if not output.is_keep_alive:
                 parts[output.choice].append(output)
         return [_join(outputs) for outputs in parts]
+
+    def usage(self, validation_seconds: float) -> Usage:
+        streams = [choice.stream for choice in self.choices]
+        started = min(stream.start_time for stream in streams)
+        return Usage(
+            prompt_tokens=sum(len(choice.transcript.prompt) for choice in self.choices),
+            generated_tokens=sum(choice.transcript.generated for choice in self.choices),
+            validation=validation_seconds,
+            queue=started - streams[0].queued_time,
+            inference=max(0, max(stream.last_token_time for stream in streams) - started),
+        )
 
     def close(self) -> None:
         for reader in self._readers:
@@ -92,6 +105,22 @@ class Generation:
             yield output
 
 
+def ranked(outputs: Sequence[Output], request: Request) -> list[list[Output]]:
+    """Each prompt's whole outputs. With best_of, the highest mean logprob comes first."""
+    size = request.num_candidates
+    groups = [list(outputs[start : start + size]) for start in range(0, len(outputs), size)]
+    if size > request.num_choices:
+        for group in groups:
+            group.sort(key=lambda output: -fmean([t.logprob or 0 for t in output.tokens] or [0]))
+    return groups
+
+
+def chosen(outputs: Sequence[Output], request: Request) -> list[Output]:
+    """The `num_choices` best outputs of each prompt, numbered afresh."""
+    best = [each for group in ranked(outputs, request) for each in group[: request.num_choices]]
+    return [output._replace(choice=index) for index, output in enumerate(best)]
+
+
 def _split(update: Update) -> Iterator[Update]:
     for start in range(0, len(update.prompt), MAX_CHUNK_TOKENS):
         yield Update(prompt=update.prompt[start : start + MAX_CHUNK_TOKENS])
@@ -108,4 +137,10 @@ def _join(outputs: list[Output]) -> Output:
         tokens += output.tokens
         prompt += output.prompt
     text = "".join(output.text for output in outputs)
-    return outputs[-1]._replace(text=text, tokens=tokens, prompt=prompt)
+    calls = _join_calls([part for output in outputs for part in output.tool_calls])
+    return outputs[-1]._replace(text=text, tokens=tokens, prompt=prompt, tool_calls=calls)
+
+
+def _join_calls(parts: Sequence[ToolCall]) -> list[ToolCall]:
+    calls = [list(group) for _, group in groupby(parts, key=lambda part: part.number)]
+    return [call[0]._replace(arguments="".join(p.arguments for p in call)) for call in calls]

@@ -3,18 +3,57 @@
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lockstep_router.engine.request import FinishReason
+from lockstep_router.errors import InvalidRequest
+
+Json = dict[str, Any]
+
+
+class ToolCall(NamedTuple):
+    """A whole call, or the next part of one. Only the first part has the id and the name."""
+
+    number: int
+    id: str = ""
+    name: str = ""
+    # JSON.
+    arguments: str = ""
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+    name: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str = ""
+    # A JSON schema. None: the tool takes no arguments.
+    parameters: Json | None = None
+    # Whether to refuse a schema that cannot be enforced in full.
+    strict: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    # Each has a "role" and a "content", and may have a "name".
-    messages: Sequence[dict[str, str]]
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    continue_final_message: bool = False
 
 
 Prompt = str | list[int] | Chat
+
+
+class ToolChoice(NamedTuple):
+    """Which of a chat's tools the answer may call."""
+
+    tools: Sequence[Tool]
+    required: bool = False
+    parallel: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,18 +63,25 @@ class Request:
     prompts: Sequence[Prompt]
     # Outputs for each prompt.
     num_choices: int = 1
+    # Generate this many for each prompt, so that the best can be chosen.
+    best_of: int | None = None
     # Keep only this many of a prompt's last tokens.
     truncate: int | None = None
     # None: as many as fit in the context.
     max_new_tokens: int | None = None
     stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    # What the text must be: a JSON schema, or a regex.
+    grammar: Json | str | None = None
+    tool_choice: ToolChoice | None = None
 
     seed: int
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -45,6 +91,24 @@ class Request:
     prompt_logprobs: bool = False
     priority: int = 0
     cache_salt: str = ""
+
+    @property
+    def num_candidates(self) -> int:
+        """The outputs that are generated for each prompt."""
+        return self.num_choices if self.best_of is None else self.best_of
+
+
+def choose_tools(
+    tools: Sequence[Tool], names: Sequence[str], *, required: bool, parallel: bool
+) -> ToolChoice | None:
+    """No names stands for all of the tools."""
+    by_name = {tool.name: tool for tool in tools}
+    if unknown := [name for name in names if name not in by_name]:
+        raise InvalidRequest(f"The tool {unknown[0]!r:.80} was chosen, but is not among the tools.")
+    if required and not tools:
+        raise InvalidRequest("A tool call is required, but the request has no tools.")
+    chosen = [by_name[name] for name in dict.fromkeys(names)] or tools
+    return ToolChoice(chosen, required, parallel) if tools else None
 
 
 def choose_seed(given: int | None) -> int:
@@ -85,14 +149,26 @@ class Finish(NamedTuple):
 class Output(NamedTuple):
     """What is new in one choice. With no tokens of either kind and no finish, a keep-alive."""
 
-    # The prompt's index times `num_choices`, plus the choice's.
+    # The prompt's index times `num_candidates`, plus the choice's.
     choice: int
     # Can lag behind the tokens, while it might be the start of a stop string.
     text: str = ""
     tokens: Sequence[Token] = ()
     prompt: Sequence[Token] = ()
     finish: Finish | None = None
+    # They are not part of the text.
+    tool_calls: Sequence[ToolCall] = ()
 
     @property
     def is_keep_alive(self) -> bool:
         return not (self.tokens or self.prompt or self.finish)
+
+
+class Usage(NamedTuple):
+    """What a call took, over all its outputs. Times are in seconds."""
+
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    validation: float = 0.0
+    queue: float = 0.0
+    inference: float = 0.0

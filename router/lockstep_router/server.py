@@ -10,19 +10,21 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 import prometheus_client
 
 from lockstep_proto.control_pb2 import Drain, FromRouter, RouterStart, ToRouter
 from lockstep_proto.settings_pb2 import Settings
+from lockstep_router import preflight
 from lockstep_router.api.grpc import PortError, start_grpc
 from lockstep_router.api.http import HttpApp
 from lockstep_router.api.http_server import HttpServer
+from lockstep_router.api.tls import TlsError, http_context
 from lockstep_router.engine import probe
 from lockstep_router.engine.engine import Engine, FatalError
+from lockstep_router.load_log import log_load
 from lockstep_router.service import Service
-from lockstep_router.tokenizer import Tokenizer, TokenizerError
+from lockstep_router.tokenizer import TokenizerError
 
 logger = logging.getLogger(__name__)
 
@@ -34,47 +36,41 @@ async def serve(
 ) -> str:
     """Serves until it is told to stop, or must. Returns the cause of a failure, if there is one."""
     try:
+        tls = http_context(start.settings.api)
         service = _build_service(start.settings, tell_launcher)
         if start.grpc_socket_fd:
             # It has kept the port for us. gRPC cannot take over a socket, and binds its own.
             os.close(start.grpc_socket_fd)
         grpc_server = await start_grpc(service)
-    except (TokenizerError, PortError) as error:
+    except (TokenizerError, PortError, TlsError) as error:
         return str(error)
     # What start-up built lives for good, and each full collection of it would pause every stream.
     gc.freeze()
     gc.enable()
     listener = socket.socket(fileno=start.http_socket_fd)
-    http = asyncio.create_task(HttpServer(HttpApp(service), listener).serve())
+    http = asyncio.create_task(HttpServer(HttpApp(service), listener, tls).serve())
     engine = asyncio.create_task(service.engine.run())
     control = asyncio.create_task(_follow_launcher(service, _on_loop(inbox)))
-    done, _ = await asyncio.wait([http, engine, control], return_when=asyncio.FIRST_COMPLETED)
+    load = asyncio.create_task(log_load(service.registry, start.settings))
+    done, _ = await asyncio.wait([http, engine, control, load], return_when=asyncio.FIRST_COMPLETED)
     failure = _failure(done.pop().exception())
     if failure:
         await service.close(f"The server is stopping. {failure}", grace_seconds=0)
     await grpc_server.stop(grace=0.5)
     engine.cancel()
+    service.tracer.flush()
     return failure
 
 
 def _build_service(settings: Settings, tell_launcher: Callable[[FromRouter], None]) -> Service:
-    tokenizer = Tokenizer(Path(settings.model.path))
-    if settings.HasField("draft_model"):
-        tokenizer.check_draft(Path(settings.draft_model.path))
-    probe_ids = tokenizer.encode(probe.TEXT)
-    if not probe_ids or max(probe_ids) >= settings.model.vocab_size:
-        raise TokenizerError(
-            f"The tokenizer in {settings.model.path} does not fit the model: for plain English it "
-            f"gives {len(probe_ids)} ids of up to {max(probe_ids, default=0)}, and the model's "
-            f"vocab_size is {settings.model.vocab_size}."
-        )
+    tokenizer = preflight.load_tokenizer(settings)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = prometheus_client.CollectorRegistry()
     engine = Engine(
         settings,
         registry,
         tokenizer_digest=tokenizer.digest(),
-        probe=probe_ids,
+        probe=tokenizer.encode(probe.TEXT),
         tell_launcher=tell_launcher,
     )
     return Service(settings, tokenizer, engine, registry)

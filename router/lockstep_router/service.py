@@ -1,8 +1,10 @@
 """What the APIs have in common: the way from a `Request` to the engine and back."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
-from collections.abc import AsyncIterator, Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from prometheus_client import CollectorRegistry
@@ -11,11 +13,15 @@ from lockstep_proto.settings_pb2 import Settings
 from lockstep_router import validation
 from lockstep_router.admission import Admission, Ticket
 from lockstep_router.engine.engine import Engine
+from lockstep_router.engine.request import TokenRequest
 from lockstep_router.errors import Unavailable
 from lockstep_router.generation import Choice, Generation
+from lockstep_router.grammar.compiler import Compiler
 from lockstep_router.lanes import Lanes
 from lockstep_router.request import Chat, Output, Prompt, Request
-from lockstep_router.tokenizer import Tokenizer
+from lockstep_router.tokenizer import Spans, Tokenizer
+from lockstep_router.tools.reader import CallReader
+from lockstep_router.tracing import Tracer
 from lockstep_router.transcript import Transcript
 
 T = TypeVar("T")
@@ -23,6 +29,7 @@ T = TypeVar("T")
 VERSION = importlib.metadata.version("lockstep")
 # What a template adds to each message, roughly.
 _MESSAGE_CHARACTERS = 32
+_TOOL_CHARACTERS = 1024
 # Parsing this many bytes takes about as long as tokenizing one character, or less.
 _PARSED_BYTES_PER_CHARACTER = 16
 
@@ -35,7 +42,10 @@ class Service:
         self.engine = engine
         self.registry = registry
         self.vocabulary = tokenizer.vocabulary
-        self.admission = Admission(settings.limits.max_concurrent_requests, registry)
+        limit = settings.limits.max_concurrent_requests
+        self.admission = Admission(limit, settings.api.key, registry)
+        self.tracer = Tracer(settings)
+        self._grammars = Compiler(tokenizer, settings)
         self._tokenizer = tokenizer
         self._lanes = Lanes()
         self._aborted = False
@@ -44,33 +54,61 @@ class Service:
     def ready(self) -> bool:
         return self.engine.ready and not self.admission.refusal
 
+    @contextlib.contextmanager
+    def admit(self, route: str, headers: Mapping[str, str]) -> Iterator[Ticket]:
+        """Spans a call, as `Admission.admit` does, and traces it."""
+        with self.tracer.span(route, headers) as note, self.admission.admit() as ticket:
+            try:
+                yield ticket
+            finally:
+                note(ticket.usage)
+
     @contextlib.asynccontextmanager
     async def generate(self, request: Request, ticket: Ticket) -> AsyncIterator[Generation]:
         """Raises whatever refuses the request on entry. Leaving the block cancels the request."""
         validation.check_parameters(request, self.settings)
-        self.admission.grow(ticket, len(request.prompts) * request.num_choices)
-        token_requests = await self._lanes.run(
-            sum(map(_size, request.prompts)),
-            lambda: validation.token_requests(request, self._tokenizer, self.settings),
-        )
+        self.admission.add_outputs(ticket, len(request.prompts) * request.num_candidates)
+        token_requests = await self._token_requests(request)
         if self._aborted:
             raise Unavailable(self.admission.refusal)
         transcripts = [
-            Transcript(index, request, token_request.prompt, self.vocabulary)
+            self._transcript(index, request, token_request.prompt)
             for index, token_request in enumerate(token_requests)
         ]
-        with contextlib.closing(Generation()) as generation:
-            generation.choices += map(Choice, self.engine.submit(token_requests), transcripts)
+        validation_seconds = time.monotonic() - ticket.arrival
+        generation = Generation()
+        generation.choices += map(Choice, self.engine.submit(token_requests), transcripts)
+        try:
             yield generation
+        finally:
+            generation.close()
+            ticket.usage = generation.usage(validation_seconds)
 
-    async def tokenize(self, prompt: str | Chat) -> list[int]:
+    async def _token_requests(self, request: Request) -> list[TokenRequest]:
+        requests = await self._lanes.run(
+            sum(map(_size, request.prompts)),
+            lambda: validation.token_requests(request, self._tokenizer, self.settings),
+        )
+        if request.grammar is None and request.tool_choice is None:
+            return requests
+        guides = await self._grammars.guides(request, len(requests))
+        return [dataclasses.replace(r, guide=g) for r, g in zip(requests, guides, strict=True)]
+
+    def _transcript(self, choice: int, request: Request, prompt: Sequence[int]) -> Transcript:
+        calls = None
+        if request.tool_choice:
+            calls = CallReader(self._tokenizer.tool_format, request.tool_choice, prompt, choice)
+        return Transcript(choice, request, prompt, self.vocabulary, calls)
+
+    async def tokenize(self, prompt: str | Chat, then: Callable[[Spans], T]) -> T:
+        """`then` turns the result into an answer, which is as slow as tokenizing."""
         if isinstance(prompt, Chat):
-            validation.check_prompt(prompt)
-        return await self._lanes.run(_size(prompt), lambda: self._tokenizer.encode(prompt))
+            validation.check_prompt(prompt, self.settings)
+        return await self._lanes.run(_size(prompt), lambda: then(self._tokenizer.spans(prompt)))
 
-    async def parse(self, body: bytes, job: Callable[[], T]) -> T:
+    async def parse(self, body: bytes, job: Callable[[bytes], T]) -> T:
         """Runs a job that parses this body, which is slow if it has very many parts."""
-        return await self._lanes.run(len(body) // _PARSED_BYTES_PER_CHARACTER, job)
+        return await self._lanes.run(len(body) // _PARSED_BYTES_PER_CHARACTER, lambda: job(body))
 
     async def render(self, request: Request, outputs: Sequence[Output], job: Callable[[], T]) -> T:
         """Runs a job that turns whole outputs into an answer, which is slow if they are long."""
@@ -90,4 +128,8 @@ class Service:
 def _size(prompt: Prompt) -> int:
     if not isinstance(prompt, Chat):
         return len(prompt)
-    return sum(_MESSAGE_CHARACTERS + sum(map(len, each.values())) for each in prompt.messages)
+    size = _TOOL_CHARACTERS * len(prompt.tools) + sum(len(t.description) for t in prompt.tools)
+    for message in prompt.messages:
+        size += _MESSAGE_CHARACTERS + len(message.role) + len(message.name) + len(message.content)
+        size += sum(_MESSAGE_CHARACTERS + len(call.arguments) for call in message.tool_calls)
+    return size

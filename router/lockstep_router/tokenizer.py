@@ -4,17 +4,20 @@ import codecs
 import contextlib
 import copy
 import hashlib
+import importlib.metadata
 import json
 import tempfile
 import threading
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from lockstep_router.errors import InvalidRequest
-from lockstep_router.request import Chat
+from lockstep_router.request import Chat, Json
+from lockstep_router.tools import formats
 from lockstep_router.vocabulary import Vocabulary
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -25,16 +28,27 @@ class TokenizerError(Exception):
     """The model's tokenizer cannot be used. The message names the folder and the cause."""
 
 
+class Spans(NamedTuple):
+    text: str
+    # Each token's id, and where it starts and stops in the text's UTF-8.
+    tokens: list[tuple[int, int, int]]
+
+
 class Tokenizer:
     """Any thread may call it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._pretrained = _load(folder)
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        self._trust_remote_code = trust_remote_code
+        self._pretrained = _load(folder, trust_remote_code)
         self._backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
         # A tokenizer.json keeps these from training. They would cut or pad prompts in silence.
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._template = _default_template(self._pretrained.chat_template)
+        templates = self._pretrained.chat_template
+        named = templates if isinstance(templates, dict) else {"default": templates}
+        self._template: str | None = named.get("default")
+        self._tool_template: str | None = named.get("tool_use", self._template)
+        self.tool_format = formats.for_template(self._tool_template or "")
         # Such a model wants a control token in a message to be read as plain text.
         self._sanitizes = bool(getattr(self._pretrained, "sanitize_control_tokens", False))
         self._per_thread = threading.local()
@@ -43,10 +57,18 @@ class Tokenizer:
 
     def digest(self) -> bytes:
         """Covers all that decides a prompt's ids, and where an output ends."""
-        chat = [self._template, self._pretrained.special_tokens_map, self._sanitizes]
-        parts = [*chat, self._backend.encode_special_tokens, sorted(self.eos_token_ids)]
-        text = json.dumps(parts, sort_keys=True) + self._backend.to_str()
+        parts = [self._template, self._tool_template, self._pretrained.special_tokens_map]
+        parts += [self._sanitizes, self._backend.encode_special_tokens, sorted(self.eos_token_ids)]
+        # It decides which tokens a grammar allows.
+        parts.append(importlib.metadata.version("llguidance"))
+        text = json.dumps(parts, sort_keys=True) + self.to_json()
         return hashlib.sha256(text.encode()).digest()
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def added_tokens(self) -> dict[str, int]:
+        return {token.content: id for id, token in self._backend.get_added_tokens_decoder().items()}
 
     def encode(self, prompt: str | Chat) -> list[int]:
         if isinstance(prompt, str):
@@ -56,13 +78,23 @@ class Tokenizer:
             if not hasattr(self._per_thread, "pretrained"):
                 self._per_thread.pretrained = copy.deepcopy(self._pretrained)
             return list(self._apply_template(self._per_thread.pretrained, prompt, tokenize=True))
-        text = self._apply_template(self._pretrained, prompt, tokenize=False)
+        text = self._apply_template(self._pretrained, prompt)
         # A template writes its own BOS, so the tokenizer must not add another.
         return self._encode(text, add_special_tokens=False)
 
+    def spans(self, prompt: str | Chat) -> Spans:
+        plain = isinstance(prompt, str)
+        text = prompt if isinstance(prompt, str) else self._apply_template(self._pretrained, prompt)
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=plain)
+        # The library's offsets count characters.
+        at = [0, *accumulate(len(character.encode()) for character in text)]
+        pairs = zip(encoding.ids, encoding.offsets, strict=True)
+        return Spans(text, [(id, at[start], at[stop]) for id, (start, stop) in pairs])
+
     def check_draft(self, folder: Path) -> None:
         """A draft model is of use only if each id means to it what it means to the model."""
-        ours, theirs = self._backend.get_vocab(), _load(folder).backend_tokenizer.get_vocab()
+        ours = self._backend.get_vocab()
+        theirs = _load(folder, self._trust_remote_code).backend_tokenizer.get_vocab()
         if ours != theirs:
             token = min(token for token, _ in ours.items() ^ theirs.items())
             raise TokenizerError(
@@ -79,35 +111,40 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def _apply_template(self, pretrained: Any, chat: Chat, *, tokenize: bool) -> Any:
-        if self._template is None:
+    def _apply_template(self, pretrained: Any, chat: Chat, *, tokenize: bool = False) -> Any:
+        template = self._tool_template if formats.involves_tools(chat) else self._template
+        if template is None:
             raise InvalidRequest(
                 "The model has no chat template. Send a plain prompt, or add a "
                 "chat_template.jinja to the model's folder."
             )
-        messages = [message | {"role": self._role(message["role"])} for message in chat.messages]
+        messages, tools = self.tool_format.present(chat)
+        messages = [_with_known_role(message, template) for message in messages]
         try:
             return pretrained.apply_chat_template(
                 messages,
-                chat_template=self._template,
-                add_generation_prompt=True,
+                tools=tools,
+                chat_template=template,
+                add_generation_prompt=not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
                 tokenize=tokenize,
                 return_dict=False,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequest(f"The model's chat template failed: {error!s:.500}") from error
 
-    def _role(self, role: str) -> str:
-        """Many templates skip a message whose role they do not know, so such a role is refused."""
-        template = self._template or ""
-        if role.isidentifier() and (f"'{role}'" in template or f'"{role}"' in template):
-            return role
-        if role not in ROLES:
-            raise InvalidRequest(f"The role {role!r:.80} is not one of {', '.join(ROLES)}.")
-        return "system" if role == "developer" else role
+
+def _with_known_role(message: Json, template: str) -> Json:
+    """Many templates skip a message whose role they do not know, so such a role is refused."""
+    role = message["role"]
+    if role.isidentifier() and (f"'{role}'" in template or f'"{role}"' in template):
+        return message
+    if role not in ROLES:
+        raise InvalidRequest(f"The role {role!r:.80} is not one of {', '.join(ROLES)}.")
+    return message | {"role": "system"} if role == "developer" else message
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path, trust_remote_code: bool) -> Any:
     # Reading tokenizer.json alone would start sooner, but transformers rebuilds parts of it for
     # some tokenizer classes, Llama 2's among them, and the ids then differ.
     from transformers import AutoTokenizer
@@ -117,7 +154,7 @@ def _load(folder: Path) -> Any:
     try:
         with _as_plain_utf8(folder) as readable:
             pretrained = AutoTokenizer.from_pretrained(
-                readable, local_files_only=True, trust_remote_code=False
+                readable, local_files_only=True, trust_remote_code=trust_remote_code
             )
     except Exception as error:  # The tokenizers library raises Exception itself.
         raise TokenizerError(f"Cannot load the tokenizer in {folder}: {error}") from error
@@ -157,10 +194,6 @@ def _marked_encoding(path: Path) -> str | None:
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     return "utf-8-sig" if start == codecs.BOM_UTF8 else None
-
-
-def _default_template(templates: str | dict[str, str] | None) -> str | None:
-    return templates.get("default") if isinstance(templates, dict) else templates
 
 
 def _eos_token_ids(folder: Path, tokenizers_own: int | None) -> frozenset[int]:

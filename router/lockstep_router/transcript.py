@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from lockstep_router.engine.request import FinishReason, ScoredToken, Update
 from lockstep_router.request import Finish, Output, Request, Token
 from lockstep_router.stop import StopFinder
+from lockstep_router.tools.reader import CallReader
 from lockstep_router.vocabulary import Detokenizer, Vocabulary
 
 
@@ -12,17 +13,23 @@ class Transcript:
     """Decides token by token, so the result is the same however the updates group the tokens."""
 
     def __init__(
-        self, choice: int, request: Request, prompt: Sequence[int], vocabulary: Vocabulary
+        self,
+        choice: int,
+        request: Request,
+        prompt: Sequence[int],
+        vocabulary: Vocabulary,
+        calls: CallReader | None = None,
     ) -> None:
+        self._calls = calls
         self._choice = choice
         self._request = request
-        self._prompt = prompt
+        self.prompt = prompt
         self._vocabulary = vocabulary
         self._prompt_text = Detokenizer(vocabulary)
         self._owes_first_prompt_token = request.prompt_logprobs
         self._text = Detokenizer(vocabulary, prompt)
         self._stops = StopFinder(request.stop)
-        self._generated = 0
+        self.generated = 0
 
     def record(self, update: Update, cached_tokens: int) -> Output:
         """After an output that has a finish, the rest of the updates are to be dropped."""
@@ -44,6 +51,8 @@ class Transcript:
             # A special token is not in the text, so it is matched by its name.
             stops = piece.special and not is_eos and piece.text in self._request.stop
             new = "" if is_eos else self._text.add(id)
+            if self._calls and piece.special and piece.text == self._calls.tag:
+                new = piece.text
             if ends or stops:
                 new += self._text.flush()
             text += self._stops.add(new)
@@ -52,18 +61,21 @@ class Transcript:
             if stops or self._stops.found:
                 reason = FinishReason.STOP_SEQUENCE
                 break
-        self._generated += len(tokens)
-        if reason is None:
-            return Output(self._choice, text, tokens, prompt)
-        finish = Finish(
-            reason, len(self._prompt), self._generated, cached_tokens, self._stops.found
-        )
-        return Output(self._choice, text + self._stops.flush(), tokens, prompt, finish)
+        self.generated += len(tokens)
+        finish = None
+        if reason:
+            found = self._stops.found
+            finish = Finish(reason, len(self.prompt), self.generated, cached_tokens, found)
+            text += self._stops.flush()
+        if self._calls is None:
+            return Output(self._choice, text, tokens, prompt, finish)
+        text, calls = self._calls.read(text, last=finish is not None)
+        return Output(self._choice, text, tokens, prompt, finish, calls)
 
     def _prompt_tokens(self, scored: Sequence[ScoredToken]) -> list[Token]:
         rows: list[tuple[int, float | None, Iterable[tuple[int, float]]]] = list(scored)
         if self._owes_first_prompt_token:
-            rows.insert(0, (self._prompt[0], None, ()))
+            rows.insert(0, (self.prompt[0], None, ()))
             self._owes_first_prompt_token = False
         tokens = []
         for id, logprob, top in rows:

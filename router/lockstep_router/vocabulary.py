@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import tokenizers
 
-from lockstep_router.request import Piece
+from lockstep_router.request import Piece, Token
 
 # Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -36,6 +36,10 @@ class Vocabulary(dict[int, Piece]):
     def opening(self, id: int) -> Piece:
         """The piece at the start of a text, where SentencePiece drops the space that it added."""
         return self._piece(id, before=[])
+
+    def alternatives(self, token: Token) -> list[Token]:
+        """The likeliest tokens at a token's position."""
+        return [Token(id, self[id].text, logprob, self[id], ()) for id, logprob in token.top]
 
     def decode(self, ids: Iterable[int]) -> str:
         detokenizer = Detokenizer(self)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lockstep_router.tokenizer import Tokenizer
-from tests.api import sentencepiece
+from tests.api import sentencepiece, tool_models
 from tests.support.checkpoints import build_checkpoint
 from tests.support.server import Server
 
@@ -36,4 +36,21 @@ def strict_server(strict_model):
     flags += ["--max-batch-prefill-tokens", 16, "--max-batch-total-tokens", 262_144]
     with Server(strict_model, "--allow-untrained-model", *flags) as server:
         server.vocab = json.loads((strict_model / "tokenizer.json").read_text())["model"]["vocab"]
+        yield server
+
+
+@pytest.fixture(scope="session")
+def hermes_server(tmp_path_factory):
+    """Speaks LMI's async dialect, and speculates."""
+    folder = tool_models.build_hermes(tmp_path_factory.mktemp("hermes"))
+    flags = ["--dialect", "lmi-async", "--speculate", 4]
+    with Server(folder, "--allow-untrained-model", *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def llama_server(tmp_path_factory):
+    """Speaks LMI's rolling-batch dialect."""
+    folder = tool_models.build_llama(tmp_path_factory.mktemp("llama"))
+    with Server(folder, "--allow-untrained-model", env={"OPTION_ROLLING_BATCH": "vllm"}) as server:
         yield server

@@ -14,6 +14,7 @@ def settings_for(folder):
         model=Model(id="tiny", path=str(folder), vocab_size=259),
         limits=Limits(**limits),
         capacity=Capacity(page_size=16, num_pages=256, audit_pages=256, max_step_tokens=512),
+        stats_interval_seconds=60,
         hostname="127.0.0.1",
         grpc_port=grpc_port,
         log_level="INFO",

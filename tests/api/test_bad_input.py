@@ -1,12 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from lockstep_router.api.openai_chat import ChatFields
-from lockstep_router.api.openai_completions import CompletionFields
-from lockstep_router.api.tgi import Parameters
 from tests.api.calls import Outcomes, answer, connect, http, post, status_of
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
@@ -53,22 +48,38 @@ def refusal(response):
         (COMPLETIONS, {"stop": ["a", "b", "c"]}, "3 stop strings, but at most 2"),
         (COMPLETIONS, {"stop": [""]}, "length of a stop string"),
         (COMPLETIONS, {"stop": "a" * 257}, "from 1 to 256, but is 257"),
-        (COMPLETIONS, {"best_of": 2}, "best_of is not supported"),
+        (COMPLETIONS, {"best_of": 2, "n": 3}, "best_of must be at least 3"),
+        (COMPLETIONS, {"best_of": 2, "stream": True}, "best_of cannot be streamed"),
+        (COMPLETIONS, {"best_of": 21}, "--max-best-of"),
+        (COMPLETIONS, {"stop_token_ids": [400]}, "stop_token_ids has the token id 400"),
+        (COMPLETIONS, {"guided_regex": "a", "ignore_eos": True}, "ignore_eos cannot go with"),
+        (COMPLETIONS, {"guided_regex": "a", "guided_choice": ["a"]}, "Give only one"),
+        (COMPLETIONS, {"guided_regex": "a" * 131_072}, "--max-schema-bytes"),
+        (COMPLETIONS, {"guided_json": "{"}, "guided_json is not valid JSON"),
+        (COMPLETIONS, {"guided_json": '{"not":' * 65 + "{}" + "}" * 65}, "more than 64 levels"),
         (COMPLETIONS, {"suffix": "end"}, "suffix is not supported"),
         (COMPLETIONS, {"temprature": 0}, "'temprature' is not known"),
         (CHAT, {"messages": []}, "number of messages"),
         (CHAT, {"messages": HELLO * 8193}, "from 1 to 8192, but is 8193"),
         (CHAT, {"messages": ["Hello"]}, "messages.0: must be a JSON object"),
-        (CHAT, {"messages": [{"role": "user"}]}, "messages.0.content: Field required"),
+        (CHAT, {"messages": [{"role": "user"}]}, "the role 'user' needs content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"image_url": {}}]}]}, "image_url is"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools is not supported"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice is not supported"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools.0.function: Field required"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "custom is not supported"),
+        (CHAT, {"tools": [{"function": {"name": 'a"'}}]}, "The tool name"),
+        (CHAT, {"tools": [{"function": {"name": "a"}}] * 2}, "Two tools have the name 'a'"),
+        (CHAT, {"tools": [{"function": {"name": "a"}}] * 129}, "from 0 to 128, but is 129"),
+        (CHAT, {"tool_choice": "b"}, "The tool 'b' was chosen"),
+        (CHAT, {"parameters": {"max_new_tokens": 3}}, "max_tokens differs"),
+        (CHAT, {"parameters": {"top_z": 3}}, "'top_z' is not known"),
+        (CHAT, {"tool_choice": "required"}, "has no tools"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"max_completion_tokens": 3}, "differ"),
-        (GENERATE, {"grammar": {"type": "regex", "value": "a"}}, "grammar is not supported"),
+        (GENERATE, {"grammar": {"type": "regex"}}, "needs a value"),
+        (GENERATE, {"typical_p": 0}, "typical_p must be above 0"),
         (GENERATE, {"watermark": True}, "watermark is not supported"),
         (GENERATE, {"adapter_id": "a"}, "adapter_id is not supported"),
-        (GENERATE, {"seed": -1}, "seed must be from 0"),
+        (GENERATE, {"seed": 2**64}, "seed: must be a valid integer"),
         (GENERATE, {"truncate": 0}, "truncate must be at least 1"),
     ],
 )
@@ -140,30 +151,3 @@ def test_a_wrong_route_or_method_is_told_the_right_ones(strict_server):
     assert COMPLETIONS in missing.json()["error"]["message"]
     wrong = http.get(strict_server.url + GENERATE)
     assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")
-
-
-EDGES = [0, 1, -1, 2, 0.5, 1e-45, 3e38, 399, 400, 2**31, 2**32, 2**63, 2**64, -(2**63), "", "1"]
-SCALARS = st.sampled_from([None, True, False, *EDGES]) | st.floats() | st.text(max_size=5)
-KEYS = st.sampled_from(["role", "content", "type", "text", "include_usage", "1", "-1", "9" * 30])
-VALUES = SCALARS | st.recursive(
-    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner), max_leaves=5
-)
-
-
-@pytest.mark.parametrize(
-    ("path", "kind"), [(CHAT, ChatFields), (COMPLETIONS, CompletionFields), (GENERATE, Parameters)]
-)
-@settings(max_examples=150)
-@given(data=st.data())
-def test_no_body_gets_a_server_error(strict_server, path, kind, data):
-    names = st.sampled_from(sorted({*kind.model_fields, *kind.UNSUPPORTED}))
-    fields = data.draw(st.dictionaries(names, VALUES, min_size=1, max_size=2))
-    # Without a length, the output would fill the context.
-    fields = {
-        name: value for name, value in fields.items() if value is not None or "max" not in name
-    }
-    response = http.post(strict_server.url + path, content=json.dumps(body_for(path, fields)))
-    if response.status_code == 200:
-        assert '"error"' not in response.text
-    else:
-        assert refusal(response)

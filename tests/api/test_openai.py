@@ -172,7 +172,5 @@ def test_a_stop_string_ends_text_ids_and_usage_and_frees_the_engine(strict_serve
 
 
 def test_the_client_raises_its_own_error_with_the_cause(client):
-    with pytest.raises(openai.BadRequestError, match="response_format is not supported"):
-        client.chat.completions.create(
-            model="any", messages=HELLO, response_format={"type": "json_object"}
-        )
+    with pytest.raises(openai.BadRequestError, match="audio is not supported"):
+        client.chat.completions.create(model="any", messages=HELLO, audio={"format": "wav"})

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
-from tests.api.calls import answer, events, http
+from tests.api.calls import answer, events, http, post
 
 SHORT = {"max_new_tokens": 8, "ignore_eos": True}
 
@@ -38,8 +38,8 @@ def test_the_client_chats_streamed_and_not(client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_client_raises_its_own_error_with_the_cause(client, stream):
-    with pytest.raises(ValidationError, match="typical_p is not supported"):
-        client.text_generation("Hi", typical_p=0.5, stream=stream)
+    with pytest.raises(ValidationError, match="watermark is not supported"):
+        client.text_generation("Hi", watermark=True, stream=stream)
 
 
 def test_the_root_route_answers_with_an_array_and_the_full_text(tiny_server):
@@ -58,7 +58,9 @@ def test_the_nulls_and_defaults_of_the_old_client_are_accepted(tiny_server):
     )
 
 
-@pytest.mark.parametrize("ask", [{"do_sample": True}, {"temperature": 2}, {"top_k": 50}])
+@pytest.mark.parametrize(
+    "ask", [{"do_sample": True}, {"temperature": 2}, {"top_k": 50}, {"typical_p": 0.9}]
+)
 def test_a_sampled_request_is_told_its_seed(tiny_server, ask):
     def details(**more):
         parameters = SHORT | {"details": True} | more
@@ -124,3 +126,81 @@ def test_input_details_are_whole_though_the_prompt_is_cached(tiny_server):
     hits = tiny_server.metric("lockstep_prefix_cache_hit_tokens_total")
     details()
     assert tiny_server.metric("lockstep_prefix_cache_hit_tokens_total") == hits + 64
+
+
+def test_best_of_gives_the_likeliest_and_lists_the_others(tiny_server):
+    parameters = SHORT | {"do_sample": True, "seed": 3, "details": True}
+    best = answer(tiny_server, "/generate", inputs="Hi", parameters=parameters | {"best_of": 4})
+    sequences = [best["details"], *best["details"]["best_of_sequences"]]
+    scores = [sum(token["logprob"] for token in each["tokens"]) for each in sequences]
+    assert len(set(scores)) == 4
+    assert scores == sorted(scores, reverse=True)
+    first = answer(tiny_server, "/generate", inputs="Hi", parameters=parameters)
+    assert first["details"]["tokens"] in [each["tokens"] for each in sequences]
+
+    fields = {"prompt": "Hi", "max_tokens": 8, "ignore_eos": True, "seed": 3, "logprobs": 0}
+    two = answer(tiny_server, "/v1/completions", **fields, best_of=4, n=2)
+    assert [sum(c["logprobs"]["token_logprobs"]) for c in two["choices"]] == scores[:2]
+    assert [choice["index"] for choice in two["choices"]] == [0, 1]
+    assert (two["usage"]["prompt_tokens"], two["usage"]["completion_tokens"]) == (2, 32)
+
+
+def test_the_headers_count_the_request(tiny_server):
+    headers = post(tiny_server, "/generate", inputs="é!", parameters=SHORT).headers
+    names = ["compute-type", "compute-characters", "prompt-tokens", "generated-tokens"]
+    assert [headers[f"x-{name}"] for name in names] == ["1-cpu", "2", "3", "8"]
+    total, *parts = (
+        int(headers[f"x-{n}-time"]) for n in ("total", "validation", "queue", "inference")
+    )
+    assert 0 <= total - sum(parts) <= 3
+    assert abs(1000 * float(headers["x-compute-time"]) - total) <= 1
+    assert int(headers["x-time-per-token"]) == parts[2] // 8
+    streamed = post(tiny_server, "/generate_stream", inputs="é!", parameters=SHORT).headers
+    assert (streamed["x-compute-characters"], streamed["x-accel-buffering"]) == ("2", "no")
+
+
+def test_tokenize_gives_byte_offsets(real_server):
+    tokens = answer(real_server, "/tokenize", inputs="café olé", parameters={"truncate": 1})
+    assert "".join(token["text"] for token in tokens) == "café olé"
+    assert [t["start"] for t in tokens[1:]] == [t["stop"] for t in tokens[:-1]]
+    assert tokens[-1]["stop"] == 10
+
+
+def test_a_last_message_of_the_assistant_is_continued(tiny_server):
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    continued = answer(tiny_server, "/chat_tokenize", messages=messages)
+    assert continued["templated_text"].endswith("<|im_start|>assistant\nb")
+    assert continued["tokenize_response"][0] == {
+        "id": 257,
+        "text": "<|im_start|>",
+        "start": 0,
+        "stop": 12,
+    }
+    closed = answer(tiny_server, "/chat_tokenize", messages=messages, continue_final_message=False)
+    assert closed["templated_text"].endswith("b<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_invocations_and_vertex_take_each_kind_of_body(tiny_server):
+    text = {"inputs": "Hi", "parameters": SHORT}
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "seed": 1}
+    completion = {"prompt": "Hi", "seed": 1}
+    assert answer(tiny_server, "/invocations", **text) == answer(tiny_server, "/", **text)
+    for path, body in (("/v1/chat/completions", chat), ("/v1/completions", completion)):
+        choices = answer(tiny_server, path, **body)["choices"]
+        assert answer(tiny_server, "/invocations", **body)["choices"] == choices
+    assert answer(tiny_server, "/vertex", instances=[text, chat])["predictions"] == [
+        answer(tiny_server, "/generate", **text)["generated_text"],
+        answer(tiny_server, "/invocations", **chat)["choices"][0]["message"]["content"],
+    ]
+    ping = http.get(f"{tiny_server.url}/ping")
+    assert (ping.status_code, ping.content) == (200, b"")
+
+
+def test_the_docs_describe_the_routes_and_their_fields(tiny_server):
+    document = http.get(f"{tiny_server.url}/api-doc/openapi.json").json()
+    assert document["paths"]["/"].keys() == {"get", "post"}
+    assert all(op["summary"] for path in document["paths"].values() for op in path.values())
+    assert "typical_p" in document["components"]["schemas"]["Parameters"]["properties"]
+    page = http.get(f"{tiny_server.url}/docs").text
+    assert all(path in page for path in document["paths"])
+    assert '<a href="#Parameters">' in page

@@ -7,13 +7,14 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 from lockstep_router.errors import InvalidRequest
-from lockstep_router.request import Chat
+from lockstep_router.request import Chat, Message
 from lockstep_router.tokenizer import Tokenizer, TokenizerError
 from tests.api.sentencepiece import BOS_ID, EOS_ID, TEMPLATE, write_sentencepiece
 from tests.support.checkpoints import REAL_MODEL
 
 TEXTS = [" one  two\n", "one</s>two <|im_end|> 12345", "안녕 🙂 你好", "\ufeff\r\n\t\x00"]
 MESSAGES = [{"role": "system", "content": " one </s> "}, {"role": "user", "content": "two 🙂"}]
+CHAT = Chat([Message(**message) for message in MESSAGES])
 
 
 def assert_as_transformers(folder):
@@ -21,7 +22,7 @@ def assert_as_transformers(folder):
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(text)
     expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
-    assert ours.encode(Chat(MESSAGES)) == expected
+    assert ours.encode(CHAT) == expected
 
 
 def test_the_real_models_ids_are_those_of_transformers():
@@ -47,7 +48,7 @@ def test_sentencepiece_ids_are_those_of_transformers(tmp_path, settings):
 
 def test_a_chat_and_a_plain_prompt_each_have_one_bos(strict_model):
     tokenizer = Tokenizer(strict_model)
-    for ids in tokenizer.encode(Chat(MESSAGES)), tokenizer.encode("one"):
+    for ids in tokenizer.encode(CHAT), tokenizer.encode("one"):
         assert (ids[0], ids.count(BOS_ID)) == (BOS_ID, 1)
 
 
@@ -64,7 +65,7 @@ def test_a_missing_or_failing_template_refuses_only_chats(tmp_path, template, re
     write_sentencepiece(tmp_path, chat_template=template)
     tokenizer = Tokenizer(tmp_path)
     with pytest.raises(InvalidRequest, match=reason):
-        tokenizer.encode(Chat(MESSAGES))
+        tokenizer.encode(CHAT)
     assert tokenizer.encode("one")
 
 
@@ -73,7 +74,7 @@ def test_a_role_must_be_standard_or_named_by_the_template(tmp_path):
     tokenizer = Tokenizer(tmp_path)
 
     def encode(role):
-        return tokenizer.encode(Chat([{"role": role, "content": "one"}]))
+        return tokenizer.encode(Chat([Message(role, "one")]))
 
     assert encode("developer") == encode("system") != encode("ipython")
     with pytest.raises(InvalidRequest, match="'usr' is not one of"):
@@ -104,7 +105,7 @@ def test_files_saved_on_windows_read_like_clean_ones(tmp_path, strict_model, enc
     for path in clean.iterdir():
         (windows / path.name).write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     assert Tokenizer(windows).digest() == Tokenizer(clean).digest()
-    assert Tokenizer(windows).encode(Chat(MESSAGES)) == Tokenizer(clean).encode(Chat(MESSAGES))
+    assert Tokenizer(windows).encode(CHAT) == Tokenizer(clean).encode(CHAT)
 
 
 def test_the_digest_follows_what_decides_ids_and_nothing_else(tmp_path):

@@ -57,8 +57,29 @@ def make_request(prompt, max_new_tokens=8, seed=0, **fields):
     return TokenRequest(list(prompt), Sampling(seed=seed), max_new_tokens, **fields)
 
 
-def next_token(prefix, seed):
-    return hash((prefix, seed, 1)) % VOCABULARY
+def next_token(prefix, seed, mask=b""):
+    allowed = mask or range(VOCABULARY)
+    return allowed[hash((prefix, seed, 1)) % len(allowed)]
+
+
+def mask_after(output):
+    """A grammar's mask, as a list of the allowed tokens. Now and then it forces one."""
+    key = hash(tuple(output))
+    return bytes((key + step) % VOCABULARY for step in range(1 + key % 3))
+
+
+class FakeGuide:
+    def __init__(self):
+        self._output = []
+        self.advance([], [], 0)
+
+    def advance(self, tokens, proposals, depth):
+        self._output += tokens
+        self.masks, self.drafts, self.num_forced = [mask_after(self._output)], [], 0
+        while len(self.drafts) < depth:
+            self.num_forced += len(self.masks[-1]) == 1 and self.num_forced == len(self.drafts)
+            self.drafts.append(self.masks[-1][0])
+            self.masks.append(mask_after(self._output + self.drafts))
 
 
 def logprob(prefix, token):
@@ -73,7 +94,8 @@ def alone(request):
             prompt.append(ScoredToken(token, logprob(prefix, token)))
         prefix = hash((prefix, token))
     while len(output) < request.max_new_tokens:
-        token = next_token(prefix, request.sampling.seed)
+        mask = mask_after(token.id for token in output) if request.guide else b""
+        token = next_token(prefix, request.sampling.seed, mask)
         output.append(ScoredToken(token, logprob(prefix, token)))
         if token in request.eos_token_ids:
             return prompt, output, FinishReason.EOS_TOKEN
@@ -200,8 +222,19 @@ class FakeShard:
                 self._score(result.prompt, sequence, position, sequence.tokens[position + 1])
         sequence.computed = end
         if end == len(sequence.tokens):
-            self._sample(sequence, self._draft(work, sequence), result)
+            drafts = (
+                self._given_drafts(work, sequence) if work.masks else self._draft(work, sequence)
+            )
+            self._sample(sequence, drafts, work.masks or [b""] * (1 + len(drafts)), result)
         result.num_draft_computed = sequence.draft_computed
+
+    def _given_drafts(self, work, sequence):
+        assert (len(work.drafts), work.draft_catch_up) == (work.max_drafts, 0)
+        prefix = sequence.prefixes[-1]
+        for position, draft in enumerate(work.drafts, sequence.computed):
+            prefix = hash((prefix, draft))
+            self._write(self.kv, sequence, position, prefix)
+        return work.drafts
 
     def _draft(self, work, sequence):
         has_model, prefix = self.settings.HasField("draft_model"), sequence.prefixes[-1]
@@ -225,10 +258,10 @@ class FakeShard:
                 sequence.draft_computed += 1
         return drafts
 
-    def _sample(self, sequence, drafts, result):
+    def _sample(self, sequence, drafts, masks, result):
         result.num_drafts = len(drafts)
-        for draft in [*drafts, None]:
-            token = next_token(sequence.prefixes[-1], sequence.seed)
+        for draft, mask in zip([*drafts, None], masks, strict=True):
+            token = next_token(sequence.prefixes[-1], sequence.seed, mask)
             self._score(result.sampled, sequence, len(sequence.tokens) - 1, token)
             sequence.append(token)
             if token != draft:

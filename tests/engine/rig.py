@@ -29,6 +29,8 @@ class Rig:
         self.open = {}
         # The steps in flight, oldest first.
         self.in_flight = deque()
+        # Jobs whose guides have yet to move past these tokens.
+        self.unguided = []
         self.history = []
         self.seconds = 0.0
         self.crashes = 0
@@ -69,6 +71,13 @@ class Rig:
                 answer.first_token_step = len(self.history)
             if answer.end:
                 del self.open[job]
+            elif job.awaits_guide:
+                self.unguided.append((job, [token.id for token in update.tokens]))
+
+    def guide(self, index=0):
+        job, tokens = self.unguided.pop(index)
+        job.request.guide.advance(tokens, job.proposals, self.settings.speculate)
+        job.awaits_guide = False
 
     def crash(self):
         self.crashes += 1
@@ -81,6 +90,8 @@ class Rig:
     def step(self, count=1):
         """As the engine does it: fill the pipeline, then take one result."""
         for _ in range(count):
+            while self.unguided:
+                self.guide()
             while self.send():
                 pass
             assert self.in_flight or not self.open, "Jobs are open, but nothing is scheduled."

@@ -11,7 +11,14 @@ from collections import Counter
 from lockstep_proto.shard_pb2 import StepCost
 from lockstep_router.engine.checks import PageCheck, Scoring
 from lockstep_router.engine.quarantine import CRASHES_TO_FAIL
-from tests.engine.fake_shard import NAN_TOKEN, POISON_TOKEN, alone, make_request, make_settings
+from tests.engine.fake_shard import (
+    NAN_TOKEN,
+    POISON_TOKEN,
+    FakeGuide,
+    alone,
+    make_request,
+    make_settings,
+)
 from tests.engine.rig import Rig
 
 
@@ -47,6 +54,7 @@ class Simulation:
         self.max_length = min(capacity.num_pages * capacity.page_size, rng.choice([16, 32, 64]))
         self.alphabet = rng.choice([2, 3, 12])
         self.priorities = rng.choice([[0], [0, 1], [-5, 0, 0, 10**9]])
+        self.guided_share = rng.choice([0, 0, 0.3, 1])
         self.texts = [[]]
         self.checks = []
         self.outside_crashes = Counter()
@@ -54,6 +62,7 @@ class Simulation:
             self.arrive: rng.choice([0.1, 0.3, 1]),
             self.rig.send: 1,
             self.receive: 1,
+            self.guide: rng.choice([0.2, 2]),
             self.cancel: rng.choice([0, 0.01, 0.1]),
             self.crash: rng.choice([0, 0, 0.005, 0.03]),
             self.rig.scheduler.batch.drop_cache: rng.choice([0, 0, 0.005]),
@@ -89,6 +98,7 @@ class Simulation:
             prompt_logprobs=rng.random() < 0.15,
             priority=rng.choice(self.priorities),
             cache_salt=rng.choice(["", "", "", "tenant"]),
+            guide=FakeGuide() if rng.random() < self.guided_share else None,
         )
         if max(prompt) < NAN_TOKEN:
             self.texts.append(prompt + [token.id for token in alone(job.request)[1]])
@@ -96,6 +106,10 @@ class Simulation:
     def receive(self):
         if self.rig.in_flight:
             self.rig.receive()
+
+    def guide(self):
+        if self.rig.unguided:
+            self.rig.guide(self.rng.randrange(len(self.rig.unguided)))
 
     def cancel(self):
         if self.rig.open:
@@ -160,6 +174,7 @@ def simulate(num_requests, first_seed=0):
         counts.update(
             seeds=1,
             requests=len(rig.answers),
+            guided=sum(bool(job.request.guide) for job in rig.answers),
             steps=len(rig.history),
             crashes=rig.crashes,
             preemptions=rig.totals.preemptions,

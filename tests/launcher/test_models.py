@@ -1,21 +1,26 @@
 """Finding models in folders, and downloading them from a stand-in for the Hub."""
 
 import json
+import os
 import shutil
 import signal
+import subprocess
 import threading
 
 import pytest
 from huggingface_hub import constants
 
+from lockstep_client import Client
 from lockstep_launcher import hub as downloader
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.models import fetch_weights, find_models
+from lockstep_launcher.settings import DTYPE
 from lockstep_launcher.sources import read_choices
 from lockstep_shard.config import ModelError
 from tests.launcher.hub_server import Hub
 from tests.support.checkpoints import TINY, build_checkpoint
-from tests.support.server import Server, wait_until
+from tests.support.jobs import make_job, run_job
+from tests.support.server import LOCKSTEP, Server, wait_until
 
 REPO = "acme/tiny"
 EXTRAS = ["README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"]
@@ -196,7 +201,7 @@ def test_unusable_draft_models(tmp_path, tiny_model):
         fetch(tiny_model, "--draft-model", wider)
     partial = build_checkpoint(tmp_path / "partial", files=2)
     (partial / "model-00001-of-00002.safetensors").unlink()
-    with pytest.raises(LaunchError, match=r"draft model cannot be used.*model-00001-of-00002"):
+    with pytest.raises(LaunchError, match=r"partial are incomplete: model-00001-of-00002"):
         fetch(tiny_model, "--draft-model", partial)
 
 
@@ -208,3 +213,51 @@ def test_a_folder_that_is_missing_is_not_looked_for_on_the_hub(tmp_path):
 def test_a_revision_for_a_folder_draws_a_warning(tiny_model, caplog):
     assert fetch(tiny_model, "--revision", "v2")[0].sha == ""
     assert "--revision is v2 (from the flag --revision), which has no effect" in caplog.text
+
+
+def test_the_token_and_the_cache_as_settings(hub, files, tmp_path):
+    hub.publish(REPO, files)
+    hub.required_token = "right-token"
+    model, _ = fetch(REPO, "--hf-token", "right-token", "--huggingface-hub-cache", tmp_path / "c")
+    assert model.folder.is_relative_to(tmp_path / "c")
+
+
+def test_a_float16_checkpoint_stays_float16(tmp_path):
+    folder = str(build_checkpoint(tmp_path, torch_dtype="float16"))
+    for flags, expected in ([], "float16"), (["--dtype", "bf16"], "bfloat16"):
+        choices = read_choices(["--model-id", folder, *flags], {})
+        find_models(choices)
+        assert choices[DTYPE] == expected
+
+
+def test_weights_and_tokenizer_config_from_elsewhere(hub, files, tmp_path, tiny_server):
+    hub.publish(REPO, files | {name: b"unused" for name in files if name.endswith(".safetensors")})
+    config = json.loads(files["tokenizer_config.json"]) | {"chat_template": "mine"}
+    (tmp_path / "mine.json").write_text(json.dumps(config))
+    flags = ["--weights-cache-override", build_checkpoint(tmp_path / "weights")]
+    flags += ["--tokenizer-config-path", tmp_path / "mine.json", "--allow-untrained-model"]
+    job = make_job([(9, 9)])
+    with serve(hub, *flags) as server, Client(server.grpc_address) as client:
+        assert run_job(server, job) == run_job(tiny_server, job)
+        assert client.tokenize([{"role": "user", "content": "a"}]) == client.tokenize("mine")
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_a_repositorys_code_is_fetched_and_run_only_if_trusted(hub, files, tmp_path):
+    code = f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
+    code += "from transformers import PreTrainedTokenizerFast\n"
+    code += "class Mine(PreTrainedTokenizerFast): pass"
+    config = json.loads(files["tokenizer_config.json"])
+    config |= {"tokenizer_class": "Mine", "auto_map": {"AutoTokenizer": [None, "mine.Mine"]}}
+    hub.publish(
+        REPO,
+        files | {"mine.py": code.encode(), "tokenizer_config.json": json.dumps(config).encode()},
+    )
+    assert not (fetch(REPO)[0].folder / "mine.py").exists()
+    folder = fetch(REPO, "--trust-remote-code")[0].folder
+    command = [LOCKSTEP, "check", "--model-id", folder, "--port=0", "--hostname=127.0.0.1"]
+    env = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    subprocess.run(command, env=env, capture_output=True)
+    assert not (tmp_path / "ran").exists()
+    subprocess.run([*command, "--trust-remote-code"], env=env, check=True)
+    assert (tmp_path / "ran").exists()

@@ -12,7 +12,7 @@ from lockstep_launcher.handover import to_message
 from lockstep_launcher.host import Core, Host
 from lockstep_launcher.memory import ROUTER_BYTES, ROUTER_BYTES_PER_PAYLOAD_BYTE
 from lockstep_launcher.models import Model
-from lockstep_launcher.plan import check_speculation, make_plan
+from lockstep_launcher.plan import make_plan
 from lockstep_launcher.sources import read_choices
 from lockstep_shard import footprint
 from lockstep_shard.config import ModelConfig
@@ -42,7 +42,6 @@ def plan(*flags, host=None, config=SMALL, draft=None, **environ):
     """Returns the message for the children, and the placement."""
     flags = [*flags, "--draft-model", "d"] if draft else flags
     choices = read_choices(["--model-id", "m", *map(str, flags)], environ)
-    check_speculation(choices)
     made = make_plan(choices, host or machine(), config, draft)
     models = Model("m", Path("/m"), config), draft and Model("d", Path("/d"), draft)
     return to_message(choices, made, *models), made.placement
@@ -85,6 +84,9 @@ def test_defaults():
         "max_stop_sequences": 16,
         "max_top_n_tokens": 20,
         "max_client_batch_size": 32,
+        "max_best_of": 20,
+        "max_output_tokens": 8192,
+        "max_schema_bytes": 1 << 17,
     }
     assert (settings.dtype, settings.prefix_caching, settings.speculate) == ("bfloat16", True, 0)
     assert not settings.HasField("draft_model")
@@ -94,7 +96,7 @@ def test_defaults():
 
 
 def test_every_field_of_the_message_is_filled():
-    settings, _ = plan("--allow-untrained-model", draft=SMALL)
+    settings, _ = plan("--allow-untrained-model", "--json-output", "--otlp-endpoint=a", draft=SMALL)
     for message in (settings, settings.capacity, settings.limits.max_total_tokens):
         assert [field for field, _ in message.ListFields()] == list(message.DESCRIPTOR.fields)
 
@@ -142,9 +144,9 @@ def test_the_prompt_limit_names_what_really_holds_it_down(environ, origin, remed
     [
         (["--max-total-tokens", 8193], None, ["8193", "8192", "max_position_embeddings"]),
         (["--max-total-tokens", 101, "--max-batch-total-tokens", 100], None, ["101", "is 100"]),
-        (["--max-input-tokens", 50, "--max-total-tokens", 50], None, ["is 50", "49 or less"]),
+        (["--max-input-tokens", 51, "--max-total-tokens", 50], None, ["is 50", "49 or less"]),
         (["--max-input-tokens", 64, "--max-batch-total-tokens", 64], None, ["KV pool", "63 or"]),
-        (["--max-input-tokens", 8192], None, ["context is 8192", "8191 or less"]),
+        (["--max-input-tokens", 8193], None, ["context is 8192", "8191 or less"]),
         (["--num-shard", 10], None, ["9 attention heads", "10 shards", "the flag --num-shard"]),
         (["--num-shard", 10, "--max-total-tokens", 9000], None, ["2 problems"]),
         (["--num-shard", 4], replace(SMALL, num_heads=3), ["draft model", "3 attention heads"]),
@@ -212,6 +214,8 @@ def test_a_plan_honours_the_settings_and_fits_or_is_refused(lengths, num_shard, 
     total, prompt, pool = (
         getattr(settings.limits, flag[2:].replace("-", "_")).value for flag in LENGTHS
     )
+    if lengths.get("--max-input-tokens") == total:
+        lengths["--max-input-tokens"] -= 1
     assert lengths.items() <= dict(zip(LENGTHS, (total, prompt, pool), strict=True)).items()
     assert 0 < prompt < total <= min(pool, 8192)
     assert pool <= settings.capacity.num_pages * 32

@@ -79,7 +79,7 @@ def test_all_bad_values_are_reported_together():
 
 def test_a_model_is_required():
     with pytest.raises(LaunchError, match="--model-id or MODEL_ID"):
-        read_choices([], {})
+        read_choices(["--model-store", "/no/such/store"], {})
 
 
 def test_a_value_after_a_switch_is_not_ignored():
@@ -103,7 +103,7 @@ TEXTS = st.one_of(
 )
 
 
-@given(st.dictionaries(st.sampled_from(s.ALL), TEXTS, max_size=4))
+@given(st.dictionaries(st.sampled_from([each for each in s.ALL if each.env]), TEXTS, max_size=4))
 def test_any_text_is_in_force_or_refused_by_name(texts):
     environ = {"MODEL_ID": "m"} | {each.env: text for each, text in texts.items() if text.strip()}
     try:

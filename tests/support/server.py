@@ -14,6 +14,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 LOCKSTEP = str(Path(sys.executable).with_name("lockstep"))
+TGI_LAUNCHER = str(Path(sys.executable).with_name("text-generation-launcher"))
 
 
 def wait_until(condition, what, seconds=180):
@@ -31,14 +32,15 @@ class Server:
     def __init__(self, model, *flags, env=None, program=LOCKSTEP, cwd=None):
         self._log = tempfile.NamedTemporaryFile("w", prefix="lockstep-test-")  # noqa: SIM115
         # A later flag overrides an earlier one.
-        command = [program, "serve", "--model-id", model, "--hostname", "127.0.0.1"]
-        command += ["--port", 0, "--grpc-port", 0, *flags]
+        command = [program] if program == TGI_LAUNCHER else [program, "serve"]
+        command += ["--model-id", model] if model else []
+        command += ["--hostname", "127.0.0.1", "--port", 0, "--grpc-port", 0, *flags]
         self.process = subprocess.Popen(
             [str(word) for word in command],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
+            env=os.environ | {name: str(value) for name, value in (env or {}).items()},
             cwd=cwd,
             start_new_session=True,
         )
@@ -58,7 +60,8 @@ class Server:
     def wait_ready(self):
         def summary():
             assert self.process.poll() is None, f"The server exited:\n{self.log}"
-            return re.search(r"^\s*HTTP +(http://\S+).*?^\s*gRPC +(\S+)\s", self.log, re.M | re.S)
+            # In a JSON log, the summary's line breaks are escaped.
+            return re.search(r"HTTP +(https?://[^\s\\]+).*?gRPC +([^\s\\]+)[\s\\]", self.log, re.S)
 
         self.url, self.grpc_address = wait_until(summary, "the server's summary").groups()
         return self

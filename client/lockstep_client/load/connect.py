@@ -15,6 +15,7 @@ from lockstep_client.load.openai_target import API_KEY_VARIABLE, OpenAITarget
 from lockstep_client.load.target import Target
 
 DISCOVERY_SECONDS = 120.0
+_GRPC_SCHEMES = ("grpc://", "grpcs://")
 
 
 @asynccontextmanager
@@ -27,8 +28,8 @@ async def connect(
         target: Target
         try:
             async with asyncio.timeout(timeout):
-                if url.startswith("grpc://"):
-                    client = await stack.enter_async_context(AsyncClient(url.rstrip("/")))
+                if url.startswith(_GRPC_SCHEMES):
+                    client = await stack.enter_async_context(_client(url))
                     target = await GrpcTarget.discover(client, model)
                 else:
                     session = await stack.enter_async_context(_session())
@@ -40,7 +41,7 @@ async def connect(
 
 
 def _check_url(url: str) -> None:
-    forms = "Give http://HOST:PORT, https://HOST or grpc://HOST:PORT."
+    forms = "Give http://HOST:PORT, https://HOST, grpc://HOST:PORT or grpcs://HOST:PORT."
     try:
         parts = urlsplit(url)
         port = parts.port
@@ -50,16 +51,28 @@ def _check_url(url: str) -> None:
         raise InvalidRequest(
             f"The URL may have no user, query or fragment. Put a key in {API_KEY_VARIABLE}."
         )
-    grpc = url.startswith("grpc://") and port is not None
+    grpc = url.startswith(_GRPC_SCHEMES) and port is not None
     if not parts.hostname or not (grpc or parts.scheme in ("http", "https")):
         raise InvalidRequest(f"{url!r} is not a server's URL. {forms}")
 
 
+def _key() -> str:
+    key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidRequest(f"{API_KEY_VARIABLE} holds characters that no key has.")
+    return key
+
+
+def _client(url: str) -> AsyncClient:
+    # The variable that https:// follows too.
+    ca_file = os.environ.get("SSL_CERT_FILE") if url.startswith("grpcs://") else None
+    return AsyncClient(url.rstrip("/"), api_key=_key(), ca_file=ca_file)
+
+
 def _session() -> aiohttp.ClientSession:
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    if key := os.environ.get(API_KEY_VARIABLE, "").strip():
-        if not (key.isascii() and key.isprintable()):
-            raise InvalidRequest(f"{API_KEY_VARIABLE} holds characters that no key has.")
+    headers["Accept"] = "application/json, text/event-stream"
+    if key := _key():
         headers["Authorization"] = f"Bearer {key}"
     # Servers close idle connections after a few seconds, and a request that meets that is lost.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -14,14 +15,24 @@ from lockstep_proto.v1 import lockstep_pb2 as pb
 from lockstep_router import admission
 from lockstep_router.admission import Ticket
 from lockstep_router.api import grpc_messages
-from lockstep_router.errors import InvalidRequest, Overloaded, RequestError, Unavailable, explain
+from lockstep_router.api.tls import grpc_credentials
+from lockstep_router.errors import (
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    Unauthorized,
+    Unavailable,
+    explain,
+)
 from lockstep_router.service import Service
+from lockstep_router.validation import check_streamable
 
 M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[Any, Any]
 Write = Callable[[Message], Awaitable[None]]
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Lockstep"].full_name
+_HEALTH_NAME = "grpc.health.v1.Health"
 _CODES = [
     (InvalidRequest, grpc.StatusCode.INVALID_ARGUMENT),
     (Overloaded, grpc.StatusCode.RESOURCE_EXHAUSTED),
@@ -45,21 +56,52 @@ async def start_grpc(service: Service) -> grpc.aio.Server:
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.max_ping_strikes": 0,
     }
-    server = grpc.aio.server(options=list(options.items()))
+    guards = [_KeyCheck(service)] if settings.api.key else []
+    server = grpc.aio.server(options=list(options.items()), interceptors=guards)
     server.add_generic_rpc_handlers([_Lockstep(service).handlers()])
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
-    names = [SERVICE_NAME, "grpc.health.v1.Health", reflection.SERVICE_NAME]
+    names = [SERVICE_NAME, _HEALTH_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
+    address = f"{host}:{settings.grpc_port}"
     try:
-        server.add_insecure_port(f"{host}:{settings.grpc_port}")
+        if settings.api.tls_cert:
+            server.add_secure_port(address, grpc_credentials(settings.api))
+        else:
+            server.add_insecure_port(address)
     except RuntimeError as error:
         raise PortError(
-            f"Cannot listen for gRPC on {host}:{settings.grpc_port}: another program may have "
+            f"Cannot listen for gRPC on {address}: another program may have "
             "taken the port. Choose another with --grpc-port."
         ) from error
     await server.start()
     return server
+
+
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, service: Service) -> None:
+        self._admission = service.admission
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], call: grpc.HandlerCallDetails
+    ) -> Any:
+        try:
+            if not call.method.startswith(f"/{_HEALTH_NAME}/"):
+                self._admission.authorize(
+                    _headers(call.invocation_metadata).get("authorization", "")
+                )
+        except Unauthorized as error:
+            message = str(error)
+
+            async def refuse(requests: object, context: Context) -> None:
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(call)
+
+
+def _headers(metadata: Any) -> dict[str, str]:
+    return {key: value for key, value in metadata or () if isinstance(value, str)}
 
 
 class _Lockstep:
@@ -68,19 +110,20 @@ class _Lockstep:
 
     def handlers(self) -> grpc.GenericRpcHandler:
         methods = {
-            "Generate": self._admitted(self._generate),
-            "GenerateStream": self._admitted(self._generate_stream),
-            "Tokenize": self._admitted(self._tokenize),
+            "Generate": self._admitted("Generate", self._generate),
+            "GenerateStream": self._admitted("GenerateStream", self._generate_stream),
+            "Tokenize": self._admitted("Tokenize", self._tokenize),
             "GetModelInfo": grpc.unary_unary_rpc_method_handler(self._get_model_info),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     def _admitted(
-        self, method: Callable[[bytes, Ticket, Write], Awaitable[None]]
+        self, name: str, method: Callable[[bytes, Ticket, Write], Awaitable[None]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         async def handle(data: bytes, context: Context) -> None:
             try:
-                with self._service.admission.admit() as ticket:
+                headers = _headers(context.invocation_metadata())
+                with self._service.admit(f"{SERVICE_NAME}/{name}", headers) as ticket:
                     async with _writer(context) as write:
                         await method(data, ticket, write)
             except RequestError as error:
@@ -98,19 +141,22 @@ class _Lockstep:
             outputs = await generation.collect()
         await write(
             await service.render(
-                request, outputs, lambda: grpc_messages.from_output(outputs[0], request, service)
+                request, outputs, lambda: grpc_messages.from_outputs(outputs, request, service)
             )
         )
 
     async def _generate_stream(self, data: bytes, ticket: Ticket, write: Write) -> None:
         request = grpc_messages.to_request(self._parse(pb.GenerateRequest, data))
+        check_streamable(request)
         async with self._service.generate(request, ticket) as generation:
             async for output in generation:
                 await write(grpc_messages.from_output(output, request, self._service))
 
     async def _tokenize(self, data: bytes, ticket: Ticket, write: Write) -> None:
-        prompt = grpc_messages.to_text_or_chat(self._parse(pb.TokenizeRequest, data))
-        await write(pb.TokenizeResponse(ids=await self._service.tokenize(prompt)))
+        message = self._parse(pb.TokenizeRequest, data)
+        prompt = grpc_messages.to_text_or_chat(message)
+        render = functools.partial(grpc_messages.from_spans, offsets=message.offsets)
+        await write(await self._service.tokenize(prompt, render))
 
     async def _get_model_info(self, data: bytes, context: Context) -> bytes:
         return grpc_messages.model_info(self._service).SerializeToString()

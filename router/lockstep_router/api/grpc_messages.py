@@ -1,11 +1,28 @@
 """The translation of lockstep.v1's messages."""
 
+from collections.abc import Sequence
+
 from lockstep_proto.v1 import lockstep_pb2 as pb
 from lockstep_router.engine.request import FinishReason
 from lockstep_router.errors import InvalidRequest
-from lockstep_router.request import Chat, Output, Request, Token, choose_seed
+from lockstep_router.generation import chosen
+from lockstep_router.request import (
+    Chat,
+    Json,
+    Message,
+    Output,
+    Request,
+    Token,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    choose_seed,
+    choose_tools,
+)
+from lockstep_router.schemas import read_schema
 from lockstep_router.service import VERSION, Service
-from lockstep_router.validation import check_bias_count, check_message_count
+from lockstep_router.tokenizer import Spans
+from lockstep_router.validation import check_bias_count, check_message_count, check_tool_count
 from lockstep_router.vocabulary import Vocabulary
 
 _REASONS = {
@@ -19,8 +36,15 @@ def to_request(message: pb.GenerateRequest) -> Request:
     sampling = message.sampling
     check_bias_count(sampling.logit_bias)
     has_ids, has_penalty = message.HasField("token_ids"), sampling.HasField("repetition_penalty")
+    prompt = list(message.token_ids.ids) if has_ids else to_text_or_chat(message)
     return Request(
-        prompts=[list(message.token_ids.ids) if has_ids else to_text_or_chat(message)],
+        prompts=[prompt],
+        num_choices=message.num_choices if message.HasField("num_choices") else 1,
+        best_of=message.best_of if message.HasField("best_of") else None,
+        truncate=message.truncate if message.HasField("truncate") else None,
+        stop_token_ids=message.stop_token_ids[:],
+        grammar=_grammar(message),
+        tool_choice=_tool_choice(message.chat, prompt) if isinstance(prompt, Chat) else None,
         max_new_tokens=message.max_new_tokens if message.HasField("max_new_tokens") else None,
         stop=list(message.stop),
         ignore_eos=message.ignore_eos,
@@ -29,6 +53,7 @@ def to_request(message: pb.GenerateRequest) -> Request:
         top_k=sampling.top_k,
         top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
         min_p=sampling.min_p,
+        typical_p=sampling.typical_p if sampling.HasField("typical_p") else 1.0,
         repetition_penalty=sampling.repetition_penalty if has_penalty else 1.0,
         frequency_penalty=sampling.frequency_penalty,
         presence_penalty=sampling.presence_penalty,
@@ -45,12 +70,29 @@ def to_text_or_chat(message: pb.GenerateRequest | pb.TokenizeRequest) -> str | C
         return message.text
     if not message.HasField("chat"):
         raise InvalidRequest("The request has no prompt.")
-    check_message_count(message.chat.messages)
-    return Chat([{"role": each.role, "content": each.content} for each in message.chat.messages])
+    chat = message.chat
+    check_message_count(chat.messages)
+    check_tool_count(chat.tools)
+    messages, tools = list(map(_message, chat.messages)), list(map(_tool, chat.tools))
+    return Chat(messages, tools, chat.continue_final_message)
+
+
+def from_outputs(
+    outputs: Sequence[Output], request: Request, service: Service
+) -> pb.GenerateResponse:
+    first, *others = (from_output(each, request, service) for each in chosen(outputs, request))
+    first.other_choices.extend(others)
+    return first
 
 
 def from_output(output: Output, request: Request, service: Service) -> pb.GenerateResponse:
     response = pb.GenerateResponse(text=output.text)
+    if not output.is_keep_alive:
+        response.choice = output.choice
+    for call in output.tool_calls:
+        response.tool_calls.add(
+            index=call.number, id=call.id, name=call.name, arguments=call.arguments
+        )
     for token in output.tokens:
         _fill(response.tokens.add(), token, service.vocabulary)
     for token in output.prompt:
@@ -69,6 +111,13 @@ def from_output(output: Output, request: Request, service: Service) -> pb.Genera
     return response
 
 
+def from_spans(spans: Spans, *, offsets: bool) -> pb.TokenizeResponse:
+    ids, starts, stops = ([token[field] for token in spans.tokens] for field in range(3))
+    if offsets:
+        return pb.TokenizeResponse(ids=ids, text=spans.text, starts=starts, stops=stops)
+    return pb.TokenizeResponse(ids=ids)
+
+
 def model_info(service: Service) -> pb.ModelInfo:
     settings = service.settings
     return pb.ModelInfo(
@@ -84,7 +133,35 @@ def model_info(service: Service) -> pb.ModelInfo:
         prefix_caching=settings.prefix_caching,
         speculate=settings.speculate,
         draft_model_id=settings.draft_model.id,
+        settings={s.name: pb.Setting(value=s.value, origin=s.origin) for s in settings.in_force},
     )
+
+
+def _grammar(message: pb.GenerateRequest) -> Json | str | None:
+    if message.HasField("json_schema"):
+        return read_schema("json_schema", message.json_schema)
+    return message.regex if message.HasField("regex") else None
+
+
+def _tool_choice(message: pb.Chat, chat: Chat) -> ToolChoice | None:
+    if message.forbid_tools and message.require_tool:
+        raise InvalidRequest("forbid_tools and require_tool are both set.")
+    names, parallel = message.allowed_tools[:], not message.single_tool_call
+    choice = choose_tools(chat.tools, names, required=message.require_tool, parallel=parallel)
+    return None if message.forbid_tools else choice
+
+
+def _message(message: pb.ChatMessage) -> Message:
+    check_tool_count(message.tool_calls)
+    calls = [
+        ToolCall(call.index, call.id, call.name, call.arguments) for call in message.tool_calls
+    ]
+    return Message(message.role, message.content, message.name, calls, message.tool_call_id)
+
+
+def _tool(tool: pb.Tool) -> Tool:
+    schema = read_schema("A tool's parameters", tool.parameters) if tool.parameters else None
+    return Tool(tool.name, tool.description, schema, tool.strict)
 
 
 def _fill(message: pb.Token, token: Token, vocabulary: Vocabulary) -> None:

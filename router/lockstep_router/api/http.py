@@ -1,138 +1,135 @@
 """The ASGI application. It is written without a framework, so that a chunk costs one `send`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import orjson
-import prometheus_client
 
 from lockstep_router import admission
-from lockstep_router.api import tgi
-from lockstep_router.api.call import BodyTooLarge, Call, Json, event
-from lockstep_router.api.openai import list_models
-from lockstep_router.api.openai_chat import ChatCall
+from lockstep_router.admission import Ticket
+from lockstep_router.api import pages, tgi
+from lockstep_router.api.call import BodyTooLarge, Call, Endpoint, Incoming, Query
+from lockstep_router.api.fields import read_json
 from lockstep_router.api.openai_completions import CompletionCall
-from lockstep_router.errors import InvalidRequest, Overloaded, RequestError, Unavailable, explain
-from lockstep_router.generation import Generation
+from lockstep_router.api.response import Headers, Response, Send
+from lockstep_router.api.routes import post_routes, route_name
+from lockstep_router.errors import (
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    Unauthorized,
+    Unavailable,
+    explain,
+)
+from lockstep_router.request import Json, Usage
 from lockstep_router.service import Service
+from lockstep_router.validation import check_streamable
 
 Receive = Callable[[], Awaitable[Json]]
-Send = Callable[[Json], Awaitable[None]]
-Headers = Sequence[tuple[bytes, bytes]]
 
-CALLS: dict[str, type[Call]] = {
-    "/v1/chat/completions": ChatCall,
-    "/v1/completions": CompletionCall,
-    "/": tgi.RootCall,
-    "/generate": tgi.GenerateCall,
-    "/generate_stream": tgi.StreamCall,
-}
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    # Or nginx would hold the events back.
-    (b"x-accel-buffering", b"no"),
-]
-_KEEP_ALIVE = b": keep-alive\n\n"
-
-
-class Response:
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self.started = False
-
-    async def start(self, status: int, headers: Headers) -> None:
-        self.started = True
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-
-    def write(self, data: bytes) -> Awaitable[None]:
-        return self._send({"type": "http.response.body", "body": data, "more_body": True})
-
-    async def end(self) -> None:
-        """Returns once the kernel has taken all that was written."""
-        await self._send({"type": "http.response.body"})
-
-    async def whole(
-        self, status: int, body: bytes, headers: Headers = (), kind: str = "application/json"
-    ) -> None:
-        own = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
-        await self.start(status, [*own, *headers])
-        await self.write(body)
-        await self.end()
-
-    async def json(self, status: int, content: object, headers: Headers = ()) -> None:
-        await self.whole(status, orjson.dumps(content), headers)
+# Or nginx would hold the events back.
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class HttpApp:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._pages: dict[str, Callable[[Response], Awaitable[None]]] = {
-            "/": self._health,
-            "/health": self._health,
-            "/live": lambda response: response.whole(200, b"", kind="text/plain"),
-            "/info": lambda response: response.json(200, tgi.info(service)),
-            "/v1/models": lambda response: response.json(200, list_models(service)),
-            "/metrics": self._metrics,
-        }
+        self._routes = post_routes(service.settings.api.dialect)
+        self._pages = pages.Pages(service, self._routes).by_name
+        self._cors_origins = frozenset(service.settings.api.cors_origins)
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        method, path, response = scope["method"], scope["path"], Response(send)
+        headers = {
+            name.decode(): value.decode(errors="replace") for name, value in scope["headers"]
+        }
+        response = Response(send, headers, self._cors_origins)
         connection = scope["state"]["connection"]
         connection.handler = asyncio.current_task()
         try:
-            if method == "POST" and path in CALLS:
-                await self._call(CALLS[path], scope["headers"], receive, response)
-            elif method in ("GET", "HEAD") and path in self._pages:
-                await self._pages[path](response)
-            else:
-                await self._no_route(path, response)
+            await self._serve(
+                scope["method"], route_name(scope["path"]), headers, receive, response
+            )
         except asyncio.CancelledError:
             # The client has gone. uvicorn would log that as a fault of ours.
             return
         finally:
             connection.handler = None
 
-    async def _call(
-        self, kind: type[Call], headers: Headers, receive: Receive, response: Response
+    async def _serve(
+        self, method: str, name: str, headers: dict[str, str], receive: Receive, response: Response
     ) -> None:
-        service = self._service
+        page = self._pages.get(name) if method in ("GET", "HEAD") else None
         try:
-            with service.admission.admit() as ticket:
-                call = await self._parse(kind, await self._read_body(headers, receive))
-                async with service.generate(call.request, ticket) as generation:
-                    respond = self._stream if call.streams else self._answer
-                    await respond(call, generation, response)
+            if method != "OPTIONS" and not (page and name in pages.OPEN):
+                self._service.admission.authorize(headers.get("authorization", ""))
+        except Unauthorized as error:
+            await response.json(*self._speaker(name).error(error), {"www-authenticate": "Bearer"})
+            return
+        if method == "POST" and name in self._routes:
+            await self._post(name, headers, receive, response)
+        elif page:
+            await page(response)
+        elif method == "OPTIONS":
+            await response.preflight()
+        else:
+            await self._no_route(name, response)
+
+    async def _post(
+        self, name: str, headers: dict[str, str], receive: Receive, response: Response
+    ) -> None:
+        service, route = self._service, self._routes[name]
+        kind = route.usual
+
+        def parse(body: bytes) -> Endpoint:
+            nonlocal kind
+            content = read_json(body)
+            kind = route.pick(content)
+            return kind(Incoming(content, headers, service))
+
+        try:
+            with service.admit(f"POST {name}", headers) as ticket:
+                endpoint = await service.parse(await self._read_body(headers, receive), parse)
+                if isinstance(endpoint, Query):
+                    await response.whole(200, await endpoint.answer(service, ticket))
+                elif isinstance(endpoint, Call):
+                    respond = self._stream if endpoint.streams else self._answer
+                    await respond(endpoint, ticket, response)
         except RequestError as error:
             status, content = kind.error(error)
-            if response.started:
-                await response.write(event(content) + kind.END)
-                await response.end()
-            else:
+            if not response.started:
                 await response.json(status, content, _retry_headers(error))
+            elif isinstance(endpoint, Call):
+                await response.write(endpoint.framing.event(content) + endpoint.framing.end)
+                await response.end()
 
-    async def _parse(self, kind: type[Call], body: bytes) -> Call:
-        return await self._service.parse(body, lambda: kind(body, self._service))
+    async def _stream(self, call: Call, ticket: Ticket, response: Response) -> None:
+        check_streamable(call.request)
+        framing = call.framing
+        async with self._service.generate(call.request, ticket) as generation:
+            own = {"content-type": framing.content_type, **_STREAM_HEADERS}
+            await response.start(200, self._headers(call, None) | own)
+            unfinished = len(generation.choices)
+            async for output in generation:
+                data = framing.keep_alive if output.is_keep_alive else call.events(output)
+                unfinished -= output.finish is not None
+                await response.write(data if unfinished else data + framing.end)
+            await response.end()
 
-    async def _stream(self, call: Call, generation: Generation, response: Response) -> None:
-        await response.start(200, [*_STREAM_HEADERS, _seed_header(call)])
-        unfinished = len(generation.choices)
-        async for output in generation:
-            data = _KEEP_ALIVE if output.is_keep_alive else call.events(output)
-            unfinished -= output.finish is not None
-            await response.write(data if unfinished else data + call.END)
-        await response.end()
-
-    async def _answer(self, call: Call, generation: Generation, response: Response) -> None:
-        outputs = await generation.collect()
+    async def _answer(self, call: Call, ticket: Ticket, response: Response) -> None:
+        async with self._service.generate(call.request, ticket) as generation:
+            outputs = await generation.collect()
         body = await self._service.render(
             call.request, outputs, lambda: orjson.dumps(call.answer(outputs))
         )
-        await response.whole(200, body, [_seed_header(call)])
+        await response.whole(200, body, self._headers(call, ticket.usage))
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
-        self._check_size(int(dict(headers).get(b"content-length", 0)), "has")
+    def _headers(self, call: Call, usage: Usage | None) -> dict[str, object]:
+        compute_type = self._service.settings.api.compute_type
+        return tgi.headers(call.request, compute_type, usage) | {"x-seed": call.request.seed}
+
+    async def _read_body(self, headers: Mapping[str, str], receive: Receive) -> bytes:
+        self._check_size(int(headers.get("content-length", 0)), "has")
         body = bytearray()
         try:
             async with asyncio.timeout(admission.STALL_SECONDS):
@@ -155,34 +152,25 @@ class HttpApp:
                 f"{explain(limit)}"
             )
 
-    async def _health(self, response: Response) -> None:
-        if self._service.ready:
-            await response.whole(200, b"", kind="text/plain")
-        else:
-            reason = self._service.admission.refusal or "The shards are not ready."
-            await response.json(503, {"error": reason, "error_type": "healthcheck"})
+    def _speaker(self, name: str) -> type[Endpoint]:
+        """The API in whose words an error about this path is put."""
+        if name in self._routes:
+            return self._routes[name].usual
+        return CompletionCall if name.startswith("/v1/") else self._routes["/invocations"].usual
 
-    async def _metrics(self, response: Response) -> None:
-        text = prometheus_client.generate_latest(self._service.registry)
-        await response.whole(200, text, kind="text/plain; version=0.0.4; charset=utf-8")
-
-    async def _no_route(self, path: str, response: Response) -> None:
-        methods = ["GET", "HEAD"] * (path in self._pages) + ["POST"] * (path in CALLS)
+    async def _no_route(self, name: str, response: Response) -> None:
+        methods = ["GET", "HEAD"] * (name in self._pages) + ["POST"] * (name in self._routes)
         allowed = ", ".join(methods)
-        routes = ", ".join(sorted({*CALLS, *self._pages}))
+        routes = ", ".join(sorted({*self._routes, *self._pages}))
         message = f"This route takes {allowed}." if allowed else f"The routes are {routes}."
-        kind = CompletionCall if path.startswith("/v1/") else tgi.GenerateCall
-        _, content = kind.error(InvalidRequest(message))
-        headers = [(b"allow", allowed.encode())] if allowed else []
-        await response.json(405 if allowed else 404, content, headers)
+        status = 405 if allowed else 404
+        _, content = self._speaker(name).error(InvalidRequest(message))
+        content |= {"code": status} if "code" in content else {}
+        await response.json(status, content, {"allow": allowed} if allowed else {})
 
 
 def _retry_headers(error: RequestError) -> Headers:
     if isinstance(error, Overloaded | Unavailable):
-        return [(b"retry-after", b"1")]
+        return {"retry-after": 1}
     # OpenAI's SDKs retry a 500, and each try of a request that crashes the shards costs restarts.
-    return [(b"x-should-retry", b"false")]
-
-
-def _seed_header(call: Call) -> tuple[bytes, bytes]:
-    return b"x-seed", b"%d" % call.request.seed
+    return {"x-should-retry": "false"}

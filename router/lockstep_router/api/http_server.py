@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,12 @@ IDLE_SECONDS = 75
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: Callable[..., Awaitable[None]], listener: socket.socket) -> None:
+    def __init__(
+        self,
+        app: Callable[..., Awaitable[None]],
+        listener: socket.socket,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         config = uvicorn.Config(
             app,
             http=Connection,
@@ -38,6 +44,7 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         self._listener = listener
+        self._tls = tls
         self._connecting: set[asyncio.Task[Any]] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -70,10 +77,12 @@ class HttpServer(uvicorn.Server):
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: Connection(self.config, self.server_state, app_state={}), client
+                lambda: Connection(self.config, self.server_state, app_state={}),
+                client,
+                ssl=self._tls,
             )
         except OSError:
-            # The client has gone already.
+            # The client has gone already, or its TLS handshake failed.
             client.close()
 
     @contextlib.contextmanager
@@ -99,7 +108,8 @@ class Connection(HttpToolsProtocol):
         self.app_state = {"connection": self}
         # A send now waits until the kernel has taken all that came before it. So an answer's last
         # send returns, and frees its place, only when none of the answer is left in our memory.
-        transport.set_write_buffer_limits(high=0)
+        # With TLS, a high mark of 0 would never let a write go on.
+        transport.set_write_buffer_limits(high=1, low=0)
         self._head_timer = self.loop.call_later(IDLE_SECONDS, transport.close)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -140,20 +150,11 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._drop_if_stalled(unsent_before=None)
+        self._stall_timer = self.loop.call_later(admission.STALL_SECONDS, self.transport.abort)
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._stop_stall_timer()
-
-    def _drop_if_stalled(self, unsent_before: int | None) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        if unsent == unsent_before:
-            self.transport.abort()
-        else:
-            self._stall_timer = self.loop.call_later(
-                admission.STALL_SECONDS, self._drop_if_stalled, unsent
-            )
 
     def _stop_stall_timer(self) -> None:
         if self._stall_timer:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, cast
 
-from lockstep_router.api.call import Array, Json, expecting, read_fields
+from lockstep_router.api.call import Incoming
+from lockstep_router.api.fields import Array, expecting, read_fields
 from lockstep_router.api.openai import OpenAiCall, OpenAiFields, spell
-from lockstep_router.request import Output, Token
-from lockstep_router.service import Service
+from lockstep_router.request import Json, Output, Token
 
 
 class CompletionFields(OpenAiFields):
@@ -29,11 +29,14 @@ class CompletionFields(OpenAiFields):
 
 
 class CompletionCall(OpenAiCall):
+    """Continues a text, as OpenAI's completions do."""
+
+    FIELDS = CompletionFields
     ID_PREFIX = "cmpl"
     ANSWER_OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, body: bytes, service: Service) -> None:
-        fields = read_fields(CompletionFields, body)
+    def __init__(self, incoming: Incoming) -> None:
+        fields = read_fields(CompletionFields, incoming.content)
         self._prompts = fields.prompts()
         self._echo = fields.echo
         self._logprobs = fields.logprobs is not None
@@ -44,7 +47,7 @@ class CompletionCall(OpenAiCall):
             # Only a request that scores its prompt may ask for no new tokens.
             prompt_logprobs=fields.echo and (self._logprobs or fields.max_tokens == 0),
         )
-        self._begin(fields, request, service)
+        self._begin(fields, request, incoming)
         self._offsets: dict[int, _Offsets] = {}
 
     def _content(self, output: Output) -> Json:

@@ -1,71 +1,30 @@
-"""Text Generation Inference's own routes: /, /generate, /generate_stream and /info."""
+"""Text Generation Inference's routes that generate: /, /generate and /generate_stream."""
 
 from collections.abc import Sequence
 from typing import ClassVar
 
-from lockstep_router.api.call import Array, BodyTooLarge, Call, Fields, Json, event, read_fields
-from lockstep_router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
-from lockstep_router.request import Finish, Output, Request, Token, choose_seed
-from lockstep_router.service import VERSION, Service
+from lockstep_router.api.call import BodyTooLarge, Call, Incoming, look_up
+from lockstep_router.api.fields import Fields, read_fields
+from lockstep_router.api.parameters import Parameters
+from lockstep_router.errors import (
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    Unauthorized,
+    Unavailable,
+)
+from lockstep_router.generation import ranked
+from lockstep_router.request import Chat, Finish, Json, Output, Request, Token, Usage
 
 _ERRORS = [
     (BodyTooLarge, 413, "validation"),
     (InvalidRequest, 422, "validation"),
+    (Unauthorized, 401, "unauthorized"),
     (Overloaded, 429, "overloaded"),
     # Of the types that TGI's clients know, this is the one that means "try again".
     (Unavailable, 503, "overloaded"),
     (RequestError, 424, "generation"),
 ]
-
-
-class Parameters(Fields):
-    UNSUPPORTED: ClassVar = {
-        "best_of": [1],
-        "typical_p": [1],
-        "watermark": [False],
-        "grammar": [],
-        "adapter_id": [],
-    }
-
-    max_new_tokens: int | None = None
-    stop: Array[str] = []  # noqa: RUF012
-    truncate: int | None = None
-    do_sample: bool = False
-    seed: int | None = None
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    return_full_text: bool | None = None
-    details: bool = False
-    decoder_input_details: bool = False
-    top_n_tokens: int = 0
-    # Extensions.
-    ignore_eos: bool = False
-    priority: int = 0
-    cache_salt: str = ""
-
-    def request(self, prompt: str) -> Request:
-        filters = self.top_k is not None or self.top_p is not None
-        samples = self.do_sample or self.temperature != 1 or filters
-        return Request(
-            prompts=[prompt],
-            truncate=self.truncate,
-            max_new_tokens=self.max_new_tokens,
-            stop=self.stop,
-            ignore_eos=self.ignore_eos,
-            seed=choose_seed(self.seed),
-            temperature=self.temperature if samples else 0.0,
-            top_k=self.top_k or 0,
-            top_p=1.0 if self.top_p is None else self.top_p,
-            repetition_penalty=self.repetition_penalty,
-            frequency_penalty=self.frequency_penalty,
-            top_logprobs=self.top_n_tokens,
-            prompt_logprobs=self.decoder_input_details,
-            priority=self.priority,
-            cache_salt=self.cache_salt,
-        )
 
 
 class GenerateFields(Fields):
@@ -75,30 +34,43 @@ class GenerateFields(Fields):
     # As in TGI, a request with no parameters samples, and one with empty parameters does not.
     parameters: Parameters = Parameters(do_sample=True)
     stream: bool | None = None
+    # Clients put it here as well as among the parameters.
+    max_tokens: int | None = None
+
+    def request(self) -> Request:
+        given = self.parameters
+        if len({given.max_new_tokens, self.max_tokens} - {None}) > 1:
+            raise InvalidRequest("max_new_tokens and max_tokens differ. Give only one.")
+        filters = {"top_k", "top_p", "typical_p", "min_p"} & given.model_fields_set
+        samples = bool(given.do_sample or given.temperature not in (None, 1) or filters)
+        return given.request_for([self.inputs], samples=samples, length=self.max_tokens)
 
 
 class GenerateCall(Call):
-    """/generate."""
+    """Continues a text."""
 
+    FIELDS = GenerateFields
     # Whether the route streams. None: the request decides.
     STREAMS: ClassVar[bool | None] = False
     FULL_TEXT_BY_DEFAULT = False
 
-    def __init__(self, body: bytes, service: Service) -> None:
-        fields = read_fields(GenerateFields, body)
+    def __init__(self, incoming: Incoming) -> None:
+        fields = read_fields(GenerateFields, incoming.content)
         parameters = fields.parameters
-        if fields.stream and self.STREAMS is False:
+        asks = parameters.stream if fields.stream is None else fields.stream
+        if asks and self.STREAMS is False:
             raise InvalidRequest("/generate does not stream. Use /generate_stream.")
-        self.streams = bool(self.STREAMS or fields.stream)
+        self.streams = bool(self.STREAMS or asks)
         if self.streams and parameters.decoder_input_details:
             raise InvalidRequest("decoder_input_details is not supported in a stream.")
-        self.request = parameters.request(fields.inputs)
-        self._vocabulary = service.vocabulary
-        self._details = parameters.details or parameters.decoder_input_details
+        self.request = fields.request()
+        self._vocabulary = incoming.service.vocabulary
+        self._details = bool(parameters.details or parameters.decoder_input_details)
         full_text = parameters.return_full_text
         if full_text is None:
             full_text = self.FULL_TEXT_BY_DEFAULT
-        self._texts = [fields.inputs] if full_text else []
+        self._echo = fields.inputs if full_text else ""
+        self._texts: list[str] = []
         self._count = 0
 
     def events(self, output: Output) -> bytes:
@@ -106,62 +78,58 @@ class GenerateCall(Call):
         events = []
         for token in output.tokens:
             self._count += 1
-            content = {"index": self._count, "token": _token(token)}
+            content = {"index": self._count, "token": describe(token)}
             if self.request.top_logprobs:
                 content["top_tokens"] = self._top(token)
             events.append(content | {"generated_text": None, "details": None})
         if finish := output.finish:
-            events[-1]["generated_text"] = self._text(finish)
+            events[-1]["generated_text"] = self._text("".join(self._texts), finish)
             if self._details:
-                events[-1]["details"] = self._ending(finish)
-        return b"".join(map(event, events))
+                events[-1]["details"] = ending(finish, self.request)
+        return b"".join(map(self.framing.event, events))
 
     def answer(self, outputs: Sequence[Output]) -> object:
-        (output,) = outputs
-        assert output.finish
-        self._texts.append(output.text)
-        answer: Json = {"generated_text": self._text(output.finish)}
-        if self._details:
-            answer["details"] = details = self._ending(output.finish)
-            details["prefill"] = [
-                {"id": token.id, "text": token.text, "logprob": token.logprob}
-                for token in output.prompt
-            ]
-            details["tokens"] = list(map(_token, output.tokens))
-            if self.request.top_logprobs:
-                details["top_tokens"] = list(map(self._top, output.tokens))
-        return answer
+        best, *others = map(self._sequence, ranked(outputs, self.request)[0])
+        text = best.pop("generated_text")
+        if others:
+            best["best_of_sequences"] = others
+        return {"generated_text": text} | ({"details": best} if self._details else {})
 
     @staticmethod
     def error(error: RequestError) -> tuple[int, Json]:
-        status, name = next(row[1:] for row in _ERRORS if isinstance(error, row[0]))
+        status, name = look_up(_ERRORS, error)
         return status, {"error": str(error), "error_type": name}
 
-    def _text(self, finish: Finish) -> str:
-        # TGI keeps the stop string.
-        return "".join(self._texts) + finish.stop
+    def _sequence(self, output: Output) -> Json:
+        assert output.finish
+        content: Json = {"generated_text": self._text(output.text, output.finish)}
+        if self._details:
+            content |= ending(output.finish, self.request)
+            content["prefill"] = [
+                {"id": token.id, "text": token.text, "logprob": token.logprob}
+                for token in output.prompt
+            ]
+            content["tokens"] = list(map(describe, output.tokens))
+            if self.request.top_logprobs:
+                content["top_tokens"] = list(map(self._top, output.tokens))
+        return content
 
-    def _ending(self, finish: Finish) -> Json:
-        return {
-            "finish_reason": finish.reason.value,
-            "generated_tokens": finish.generated_tokens,
-            "input_length": finish.prompt_tokens,
-            "seed": self.request.seed if self.request.temperature else None,
-        }
+    def _text(self, text: str, finish: Finish) -> str:
+        # TGI keeps the stop string.
+        return self._echo + text + finish.stop
 
     def _top(self, token: Token) -> list[Json]:
-        pieces = [(id, logprob, self._vocabulary[id]) for id, logprob in token.top]
-        return [_token(Token(id, piece.text, logprob, piece, ())) for id, logprob, piece in pieces]
+        return list(map(describe, self._vocabulary.alternatives(token)))
 
 
 class StreamCall(GenerateCall):
-    """/generate_stream."""
+    """Continues a text, as server-sent events."""
 
     STREAMS = True
 
 
 class RootCall(GenerateCall):
-    """/, which is where TGI's clients post."""
+    """Continues a text, streamed or as an array of one. TGI's clients post here."""
 
     STREAMS = None
     FULL_TEXT_BY_DEFAULT = True
@@ -170,33 +138,37 @@ class RootCall(GenerateCall):
         return [super().answer(outputs)]
 
 
-def info(service: Service) -> Json:
-    settings = service.settings
-    limits = {field.name: limit.value for field, limit in settings.limits.ListFields()}
-    drafts = "draft-model" if settings.HasField("draft_model") else "n-gram"
+def describe(token: Token) -> Json:
+    special = token.piece.special
+    return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": special}
+
+
+def ending(finish: Finish, request: Request) -> Json:
     return {
-        "model_id": settings.model.id,
-        "model_sha": settings.model.sha or None,
-        "model_pipeline_tag": "text-generation",
-        "router": "lockstep",
-        "version": VERSION,
-        "fingerprint": service.engine.fingerprint or None,
-        "dtype": settings.dtype,
-        "vocab_size": settings.model.vocab_size,
-        "num_shard": settings.num_shard,
-        "prefix_caching": settings.prefix_caching,
-        "speculate": settings.speculate,
-        "speculation": drafts if settings.speculate else None,
-        "draft_model_id": settings.draft_model.id or None,
-        "max_best_of": 1,
-        **limits,
-        "settings": {
-            setting.name: {"value": setting.value, "origin": setting.origin}
-            for setting in settings.in_force
-        },
+        "finish_reason": finish.reason.value,
+        "generated_tokens": finish.generated_tokens,
+        "input_length": finish.prompt_tokens,
+        "seed": request.seed if request.temperature else None,
     }
 
 
-def _token(token: Token) -> Json:
-    special = token.piece.special
-    return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": special}
+def headers(request: Request, compute_type: str, usage: Usage | None) -> dict[str, object]:
+    """A stream's headers leave before there is any usage."""
+    texts = [prompt for prompt in request.prompts if isinstance(prompt, str)]
+    texts += [
+        m.content for chat in request.prompts if isinstance(chat, Chat) for m in chat.messages
+    ]
+    first = {"x-compute-type": compute_type, "x-compute-characters": sum(map(len, texts))}
+    if usage is None:
+        return first
+    total = usage.validation + usage.queue + usage.inference
+    return first | {
+        "x-compute-time": f"{total:.6f}",
+        "x-prompt-tokens": usage.prompt_tokens,
+        "x-generated-tokens": usage.generated_tokens,
+        "x-total-time": int(1000 * total),
+        "x-validation-time": int(1000 * usage.validation),
+        "x-queue-time": int(1000 * usage.queue),
+        "x-inference-time": int(1000 * usage.inference),
+        "x-time-per-token": int(1000 * usage.inference / max(1, usage.generated_tokens)),
+    }

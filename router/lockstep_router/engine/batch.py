@@ -27,6 +27,8 @@ class Batch:
         self.leaving: set[Sequence] = set()
         # The ids of sequences that the shards are yet to be told to forget.
         self.released: list[int] = []
+        # Jobs that have left the queue for the first time, until the engine has noted when.
+        self.started: list[Job] = []
         self._page_size = settings.capacity.page_size
         self._max_size = settings.limits.max_batch_size.value
         self._caching = settings.prefix_caching
@@ -197,6 +199,7 @@ class Batch:
         )
         if job.cached_tokens is None:
             job.cached_tokens = computed
+            self.started.append(job)
             self._totals.prompt_tokens += job.prompt_length
             self._totals.cache_hit_tokens += computed
 

@@ -9,11 +9,12 @@ from prometheus_client import CollectorRegistry
 
 from lockstep_proto.control_pb2 import FromRouter, GroupDown, GroupUp, RouterReady
 from lockstep_proto.settings_pb2 import Settings
-from lockstep_proto.shard_pb2 import StepResult
+from lockstep_proto.shard_pb2 import Step, StepResult
 from lockstep_router.engine.audit import Auditor, CorruptShards, FatalError, fingerprint_of
 from lockstep_router.engine.checks import Check
 from lockstep_router.engine.group import BrokenStream, ShardGroup, connect
 from lockstep_router.engine.job import Job
+from lockstep_router.engine.masker import Masker
 from lockstep_router.engine.metrics import Metrics
 from lockstep_router.engine.quarantine import CRASHES_TO_FAIL
 from lockstep_router.engine.request import TokenRequest, Update
@@ -60,6 +61,7 @@ class Engine:
         self._tell_launcher = tell_launcher
         self._scheduler = Scheduler(settings)
         self._metrics = Metrics(registry, self._scheduler)
+        self._masker = Masker(settings.speculate, self._on_masks)
         self._auditor = Auditor(settings, self._scheduler, self._metrics, probe, self._run_checks)
         self._streams: dict[Job, TokenStream] = {}
         # Each group that came up, with the event of its going down.
@@ -167,11 +169,25 @@ class Engine:
     async def _send_steps(self, shards: ShardGroup) -> None:
         while True:
             self._may_schedule.clear()
-            while step := self._scheduler.schedule():
+            while step := await self._next_step():
                 await shards.send(step)
             if not self._scheduler.checks:
                 self._checks_done.set()
             await self._may_schedule.wait()
+
+    async def _next_step(self) -> Step | None:
+        await self._masker.wait_briefly()
+        step, started = self._scheduler.schedule(), self._scheduler.batch.started
+        while started:
+            self._streams[started.pop()].start_time = asyncio.get_running_loop().time()
+        return step
+
+    def _on_masks(self, job: Job, error: RequestError | None) -> None:
+        job.awaits_guide = False
+        self._may_schedule.set()
+        if error and (stream := self._streams.get(job)):
+            self._cancel(job)
+            stream.fail(error)
 
     def _record(self, results: list[StepResult]) -> None:
         # First, so that the next step is sent before the readers have their turn.
@@ -198,6 +214,8 @@ class Engine:
             else:
                 for _ in range(count):
                     self._metrics.between_tokens.observe(waited / count)
+        if job.awaits_guide and not update.finish_reason:
+            self._masker.start(job, [token.id for token in update.tokens])
         stream.put(update)
 
     async def _run_checks(self, checks: Sequence[Check]) -> None:

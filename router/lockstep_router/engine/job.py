@@ -50,6 +50,10 @@ class Job:
         self.pages_wanted = 0
         self.times_overtaken = 0
         self.acceptance = Acceptance()
+        # There are tokens that the request's guide has yet to move past.
+        self.awaits_guide = False
+        # The shards' guess at the tokens that follow, for the guide to draft from.
+        self.proposals: list[int] = []
 
     def extend_keys(self, page_size: int) -> None:
         """Gives every full page of tokens its key."""
@@ -97,6 +101,12 @@ class Sequence:
     # How many of the pages the shards have been told of. 0 until the first work.
     pages_sent: int = 0
     steps_in_flight: int = 0
+
+    @property
+    def is_blocked(self) -> bool:
+        """Under a grammar, a step cannot continue from a token that the guide has not seen."""
+        job = self.job
+        return job.awaits_guide or (bool(job.request.guide) and self.planned >= len(job.tokens))
 
     @property
     def room(self) -> int:

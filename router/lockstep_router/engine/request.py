@@ -4,9 +4,22 @@ import enum
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from lockstep_proto.shard_pb2 import Sampling
+
+
+class Guide(Protocol):
+    """What a grammar allows after the output so far."""
+
+    # For the next token, and then for the token after each draft.
+    masks: list[bytes]
+    drafts: list[int]
+    # This many of the first drafts are all that the grammar allows, and so cannot be wrong.
+    num_forced: int
+
+    def advance(self, tokens: Sequence[int], proposals: Sequence[int], depth: int) -> None:
+        """Moves past a step's tokens, and drafts up to `depth`. Slow; may raise RequestError."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +36,8 @@ class TokenRequest:
     # Lower values are served first.
     priority: int = 0
     cache_salt: str = ""
+    # Each request has its own.
+    guide: Guide | None = None
 
 
 class PackedTop:

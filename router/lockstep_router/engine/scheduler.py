@@ -39,6 +39,8 @@ class _Plan(NamedTuple):
     checks: list[tuple[Check, Load]]
     # Without drafts, since the shards may find fewer than they may.
     load: Load
+    # Whether it samples under a grammar.
+    guided: bool
 
 
 class Scheduler:
@@ -79,7 +81,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None until there is a new result, job, cancellation or check."""
-        if len(self._plans) >= MAX_STEPS_IN_FLIGHT:
+        if len(self._plans) >= (1 if self._guided_step_in_flight() else MAX_STEPS_IN_FLIGHT):
             return None
         load = Load()
         decoding, prefilling = self._runnable(load)
@@ -105,7 +107,8 @@ class Scheduler:
         step.id = next(self._ids)
         step.released.extend(self.batch.released)
         self.batch.released.clear()
-        self._plans.append(_Plan(step.id, chunks, checks, load))
+        guided = any(chunk.sequence.is_blocked for chunk in chunks)
+        self._plans.append(_Plan(step.id, chunks, checks, load, guided))
         return step
 
     def record(self, results: list[StepResult]) -> list[tuple[Job, Update | None]]:
@@ -156,6 +159,10 @@ class Scheduler:
         self.batch.released.clear()
         return guilty
 
+    def _guided_step_in_flight(self) -> bool:
+        """A step sent behind it would have to leave its guided sequences out."""
+        return bool(self._plans) and self._plans[-1].guided
+
     def _runnable(self, load: Load) -> tuple[list[Chunk], list[Sequence]]:
         """The decoding rows, which are added to the load, and the sequences in prefill."""
         decoding: list[Chunk] = []
@@ -166,6 +173,8 @@ class Scheduler:
         self.batch.admit()
         for sequence in self._quarantine.choose(self.batch.running, len(self._plans)):
             position = sequence.planned + sequence.slack
+            if sequence.is_blocked:
+                continue
             if sequence.planned < sequence.prefill_end:
                 prefilling.append(sequence)
             elif position < len(sequence.pages) * self._page_size and sequence.room > 0:
@@ -206,6 +215,10 @@ class Scheduler:
             work.new_pages.extend(sequence.pages[sequence.pages_sent :])
             sequence.pages_sent = len(sequence.pages)
         sequence.planned += chunk.num_tokens
+        if (guide := sequence.job.request.guide) and sequence.is_blocked:
+            work.masks.extend(guide.masks[: 1 + chunk.max_drafts])
+            work.drafts.extend(guide.drafts[: chunk.max_drafts])
+            work.max_proposals = self._settings.speculate
         sequence.slack += chunk.max_drafts
         sequence.steps_in_flight += 1
 
@@ -269,6 +282,8 @@ class Scheduler:
                 break
         if finish_reason is None and len(job.tokens) == job.max_length:
             finish_reason = FinishReason.LENGTH
+        if kept and job.request.guide:
+            job.awaits_guide, job.proposals = True, work.proposals[:]
         self.totals.generated_tokens += kept
         accepted = kept - 1 if kept else 0
         sequence.computed += chunk.num_tokens + accepted

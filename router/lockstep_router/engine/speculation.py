@@ -22,6 +22,8 @@ _PRIOR_WEIGHT = 4.0
 _PROBE_SHARE = 0.015
 # Each job also brings this many seconds for probing. It matters only to very small models.
 _PROBE_SECONDS_PER_JOB = 0.005
+# The share of n-gram guesses under a grammar that are taken to be right.
+_GUESS_RATE = 0.3
 # The draft model's catching up must pay for itself within this many tokens.
 _HORIZON = 128
 # After a step in which it drafted, the draft model is at most this far behind.
@@ -42,7 +44,8 @@ class Speculation:
     def choose(self, decoding: list[Chunk], load: Load) -> None:
         """Sets `max_drafts` and `draft_catch_up` in the decoding chunks of a step."""
         able = [chunk for chunk in decoding if chunk.sequence.room > 1]
-        spare = self._max_tokens - load.tokens
+        spare = self._max_tokens - load.tokens - self._take_given_drafts(able, load)
+        able = [chunk for chunk in able if not chunk.sequence.job.request.guide]
         if not able or spare <= 0:
             return
         if not self._deepen(able, load, spare):
@@ -59,7 +62,7 @@ class Speculation:
             self._probe_seconds += _PROBE_SECONDS_PER_JOB
 
     def observe(self, job: Job, drafted: int, accepted: int) -> None:
-        if not drafted:
+        if not drafted or job.request.guide:
             return
         # Drafts after the first mismatch say nothing about the rate.
         tested = min(drafted, accepted + 1)
@@ -77,6 +80,8 @@ class Speculation:
             if chunk.max_drafts or chunk.draft_catch_up:
                 position, lag = chunk.sequence.computed + 1, chunk.draft_catch_up
                 checked.add(position, work.num_drafts)
+                if chunk.sequence.job.request.guide:
+                    continue
                 drafting[0].add(max(0, work.num_draft_computed - lag), lag)
                 for later in drafting[1 : work.num_drafts]:
                     later.add(position, 1)
@@ -84,6 +89,19 @@ class Speculation:
         if self._draft_cost:
             passes += [(self._draft_cost, each) for each in drafting if each.tokens]
         return passes
+
+    def _take_given_drafts(self, able: list[Chunk], load: Load) -> int:
+        """Drafts that a grammar forces always pay. Its guesses are taken while rows are cheap."""
+        rows = load.tokens
+        for chunk in able:
+            if guide := chunk.sequence.job.request.guide:
+                count = len(guide.drafts)
+                slowdown = self._cost.seconds(rows + count, 0) / self._cost.seconds(rows, 0)
+                if slowdown > 1 + _GUESS_RATE * count / rows:
+                    count = guide.num_forced
+                chunk.max_drafts = min(count, chunk.sequence.room - 1, self._max_tokens - rows)
+                rows += chunk.max_drafts
+        return rows - load.tokens
 
     def _rate(self, job: Job) -> float:
         prior = self._server.accepted / self._server.tested

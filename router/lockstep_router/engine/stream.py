@@ -20,6 +20,8 @@ class TokenStream:
         self._loop = asyncio.get_running_loop()
         # When the last token came; until then, when the request did.
         self.last_token_time = self._loop.time()
+        # When the request entered the queue, and when it first left it.
+        self.queued_time = self.start_time = self.last_token_time
         self._keep_alive_seconds = keep_alive_seconds
         self._cancel = cancel
         self._prompt: list[ScoredToken] = []

@@ -1,0 +1,67 @@
+"""What follows from the settings and the model directory as a whole, before the model is read."""
+
+import re
+from typing import Any
+
+from lockstep_launcher import settings as s
+from lockstep_launcher import store
+from lockstep_launcher.choices import Choices
+from lockstep_launcher.dialects import lmi
+from lockstep_launcher.dialects.rules import LORA
+
+
+def fill_dialect(choices: Choices, signs_of_lmi: list[str], *, on_sagemaker: bool) -> None:
+    """Sets the dialect, and the defaults that follow from it."""
+    if signs_of_lmi:
+        choices.fill(s.DIALECT, "lmi", signs_of_lmi[0])
+    choices.notes.append(f"{choices.describe(s.DIALECT)}.")
+    is_lmi = choices[s.DIALECT].startswith("lmi")
+    if is_lmi or on_sagemaker:
+        choices.fill(s.PORT, s.SAGEMAKER_PORT, "the default on SageMaker")
+    if is_lmi:
+        choices.fill(s.CORS_ALLOW_ORIGIN, (), "LMI's default")
+    if lmi.JOB_QUEUE_SIZE in choices and s.MAX_CONCURRENT_REQUESTS in choices:
+        origins = map(choices.origin, (s.MAX_CONCURRENT_REQUESTS, lmi.JOB_QUEUE_SIZE))
+        choices.notes.append("For the queue's size, {} overrides {}.".format(*origins))
+    if is_lmi or lmi.JOB_QUEUE_SIZE in choices:
+        places = choices[lmi.JOB_QUEUE_SIZE] + (choices[s.MAX_BATCH_SIZE] or s.DEFAULT_BATCH_SIZE)
+        origin = f"the batch and LMI's job_queue_size, from {choices.origin(lmi.JOB_QUEUE_SIZE)}"
+        choices.fill(s.MAX_CONCURRENT_REQUESTS, min(places, 1 << 16), origin)
+    if s.ROPE_FACTOR in choices:
+        choices.fill(s.ROPE_SCALING, "linear", choices.origin(s.ROPE_FACTOR))
+
+
+def look_over(directory: store.Directory, choices: Choices) -> list[str]:
+    """LMI acts on some files just because they are there. TGI does not, so there they only warn."""
+    is_lmi = choices[s.DIALECT].startswith("lmi")
+    if is_lmi:
+        name = re.sub(r"\W", "_", directory.name.rpartition("/")[2])
+        choices.fill(s.SERVED_MODEL_NAME, name, "the name of the model's directory")
+    problems: list[str] = []
+    for entry, reason, stops in (
+        ("model.py", lmi.OWN_CODE, is_lmi),
+        ("adapters", f"Lockstep has no {LORA}", is_lmi),
+        ("code/inference.py", lmi.OWN_CODE, False),
+        ("requirements.txt", "Lockstep installs nothing", False),
+    ):
+        if entry in directory.entries:
+            advice = " Remove it to serve the plain model." * stops
+            finding = f"{directory.name} has {entry}, but {reason}.{advice}"
+            (problems if stops else choices.warnings).append(finding)
+    return problems
+
+
+def contradictions(choices: Choices) -> list[str]:
+    def clash(first: s.Setting[Any], second: s.Setting[Any], result: str) -> str:
+        return f"{choices.describe(first)}, but {choices.describe(second)}, so {result}."
+
+    problems = []
+    if choices[s.DRAFT_MODEL] and choices[s.SPECULATE] == 0:
+        problems.append(clash(s.DRAFT_MODEL, s.SPECULATE, "it would never draft"))
+    if choices[s.TLS_KEY] and not choices[s.TLS_CERT]:
+        problems.append(f"{choices.describe(s.TLS_KEY)}, but there is no {s.TLS_CERT.flag}.")
+    if choices[s.ROPE_SCALING] and choices[s.ROPE_FACTOR] == 1:
+        choices.warnings.append(
+            clash(s.ROPE_SCALING, s.ROPE_FACTOR, "the context is not stretched")
+        )
+    return problems

@@ -1,0 +1,1 @@
+"""What the settings of other servers mean here."""

@@ -1,0 +1,89 @@
+"""Reads a JSON body into typed fields, with errors that name the field."""
+
+from typing import Annotated, ClassVar, TypeVar
+
+import orjson
+import pydantic
+
+from lockstep_router.errors import InvalidRequest
+from lockstep_router.request import Json
+
+T = TypeVar("T")
+F = TypeVar("F", bound="Fields")
+
+# Stops at the first wrong item: describing a million of them would hold up every other client.
+Array = Annotated[list[T], pydantic.Field(fail_fast=True)]
+
+
+class Fields(pydantic.BaseModel):
+    """A JSON object in which null means "not given", and no field is ignored by accident."""
+
+    model_config = pydantic.ConfigDict(strict=True, frozen=True)
+
+    # Fields that have no bearing on the answer.
+    IGNORED: ClassVar[frozenset[str]] = frozenset()
+    # Fields that are not supported, each with the values that ask for nothing.
+    UNSUPPORTED: ClassVar[dict[str, list[object]]] = {}
+    # Other names that clients use for a field.
+    ALIASES: ClassVar[dict[str, str]] = {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _screen(cls, content: object) -> object:
+        if not isinstance(content, dict):
+            raise ValueError("must be a JSON object")
+        given = renamed(content, cls.ALIASES)
+        known = cls.model_fields
+        for name, value in given.items():
+            if name in cls.UNSUPPORTED:
+                if value not in cls.UNSUPPORTED[name]:
+                    raise InvalidRequest(f"{name} is not supported. Leave it out.")
+            elif name not in known and name not in cls.IGNORED:
+                raise InvalidRequest(f"The field {name!r:.80} is not known. Leave it out.")
+        return given
+
+
+def renamed(content: Json, aliases: dict[str, str]) -> Json:
+    """Also drops the nulls."""
+    given = {name: value for name, value in content.items() if value is not None}
+    for alias in aliases.keys() & given.keys():
+        name, value = aliases[alias], given.pop(alias)
+        if given.setdefault(name, value) != value:
+            raise InvalidRequest(f"{name} and {alias} differ. Give only one.")
+    return given
+
+
+def read_json(body: bytes) -> Json:
+    try:
+        # orjson refuses lone surrogates, NaN, and nesting beyond 1024 levels.
+        content = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    return content
+
+
+def read_fields(kind: type[F], content: Json) -> F:
+    try:
+        return kind.model_validate(content)
+    except pydantic.ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        where = ".".join(f"{part!s:.80}" for part in first["loc"]) or "The body"
+        cause = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        raise InvalidRequest(f"{where}: {cause}.") from error
+    except RecursionError as error:
+        # From comparing two values that are nested as deep as orjson allows.
+        raise InvalidRequest("The body is nested too deeply.") from error
+
+
+def expecting(shape: str) -> pydantic.WrapValidator:
+    """Gives a union one error that says what is allowed, in place of one for each member."""
+
+    def validate(value: object, handler: pydantic.ValidatorFunctionWrapHandler) -> object:
+        try:
+            return handler(value)
+        except pydantic.ValidationError as error:
+            raise ValueError(f"must be {shape}") from error
+
+    return pydantic.WrapValidator(validate)

@@ -1,0 +1,41 @@
+"""Compiles a new grammar in a process of its own before the router does.
+
+llguidance can overflow its stack, as on a long chain of $refs, and a thread cannot be stopped.
+"""
+
+import contextlib
+import functools
+import os
+import resource
+import subprocess
+import sys
+import threading
+
+CPU_SECONDS = 3
+MEMORY_BYTES = 1 << 30
+STACK_BYTES = 4 << 20
+
+
+@functools.lru_cache(maxsize=128)
+def survives(grammar: str) -> bool:
+    """Blocks. Whether the grammar is valid is for the real compilation to say."""
+    command = [sys.executable, "-P", __file__]
+    return subprocess.run(command, input=grammar.encode(), capture_output=True).returncode == 0
+
+
+def _main() -> None:
+    os.nice(10)
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_CPU: CPU_SECONDS}
+    for kind, limit in (limits | {resource.RLIMIT_AS: MEMORY_BYTES}).items():
+        # macOS refuses a limit on memory.
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(kind, (limit, limit))
+    from llguidance import LLMatcher
+
+    threading.stack_size(STACK_BYTES)
+    grammar = sys.stdin.buffer.read().decode()
+    threading.Thread(target=LLMatcher.validate_grammar, args=[grammar]).start()
+
+
+if __name__ == "__main__":
+    _main()

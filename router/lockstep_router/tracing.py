@@ -1,0 +1,78 @@
+"""OpenTelemetry traces: a span for each call, with children for its stages. No text goes in."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from lockstep_proto.settings_pb2 import Settings
+from lockstep_router.request import Usage
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
+
+FLUSH_SECONDS = 1
+
+
+class Tracer:
+    """Without an endpoint it does nothing, and OpenTelemetry is not even imported."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._model = settings.model.id
+        self._provider = _provider(settings) if settings.otlp_endpoint else None
+        self._tracer = self._provider and self._provider.get_tracer("lockstep")
+
+    @contextlib.contextmanager
+    def span(self, route: str, headers: Mapping[str, str]) -> Iterator[Callable[[Usage], None]]:
+        """Continues the trace in `traceparent`. Gives a function to note the call's usage with."""
+        if not (tracer := self._tracer):
+            yield lambda usage: None
+            return
+        from opentelemetry import propagate, trace
+
+        started = time.time_ns()
+        span = tracer.start_span(
+            route, propagate.extract(headers), trace.SpanKind.SERVER, start_time=started
+        )
+
+        def note(usage: Usage) -> None:
+            span.set_attribute("gen_ai.request.model", self._model)
+            span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
+            span.set_attribute("gen_ai.usage.output_tokens", usage.generated_tokens)
+            parent, start = trace.set_span_in_context(span), started
+            for stage in ("validation", "queue", "inference") if usage.prompt_tokens else ():
+                end = start + int(1e9 * getattr(usage, stage))
+                tracer.start_span(stage, parent, start_time=start).end(end)
+                start = end
+
+        try:
+            yield note
+        except BaseException as error:
+            # An error's message may quote the request.
+            span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+            raise
+        finally:
+            span.end()
+
+    def flush(self) -> None:
+        if self._provider:
+            # The library's own timeout does not cover an export's retries.
+            flushing = threading.Thread(target=self._provider.force_flush, daemon=True)
+            flushing.start()
+            flushing.join(FLUSH_SECONDS)
+
+
+def _provider(settings: Settings) -> "TracerProvider":
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    endpoint = settings.otlp_endpoint
+    exporter = OTLPSpanExporter(endpoint, insecure=not endpoint.startswith("https://"))
+    provider = TracerProvider(
+        resource=Resource.create({"service.name": settings.otlp_service_name})
+    )
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    return provider

@@ -1,0 +1,136 @@
+"""Set-ups that users of LMI and TGI reported as broken, with a small model in place of theirs."""
+
+import json
+
+import pytest
+
+from tests.api.calls import answer, http, post
+from tests.support.checkpoints import REAL_MODEL, build_checkpoint
+from tests.support.server import TGI_LAUNCHER, Server
+
+UNTRAINED = {"ALLOW_UNTRAINED_MODEL": "true"}
+PROPERTIES = """\
+engine=Python
+option.mpi_mode=True
+option.tensor_parallel_degree=8
+option.trust_remote_code=true
+option.rolling_batch=lmi-dist
+option.max_input_len=512
+option.max_output_len=512
+option.max_model_len=512
+option.gpu_memory_utilization=0.5
+option.max_rolling_batch_size=32
+option.enable_prefix_caching=true
+option.enable_streaming=false
+option.speculative_draft_model=draft
+option.draft_model_tp_size=8
+option.speculative_length=5
+"""
+
+
+def test_a_rolling_batch_of_one(real_server):
+    env = {"HF_MODEL_ID": REAL_MODEL, "OPTION_MAX_ROLLING_BATCH_SIZE": 1}
+    with Server(None, env=env) as server:
+        assert http.get(f"{server.url}/info").json()["max_batch_size"] == 1
+        text = answer(server, "/predictions/my_model", inputs="Deep learning is ")
+    assert text == answer(real_server, "/predictions/my_model", inputs="Deep learning is ")
+    assert "learn" in text["generated_text"]
+
+
+@pytest.mark.parametrize("draft_at", ["target/draft", "draft"])
+def test_speculation_from_a_properties_file(tmp_path, draft_at):
+    heads = {"num_attention_heads": 8, "head_dim": 16}
+    target = build_checkpoint(tmp_path / "target", **heads)
+    (target / "serving.properties").write_text(PROPERTIES)
+    draft = build_checkpoint(tmp_path / draft_at, num_hidden_layers=1, **heads)
+    store = target
+    if draft_at == "draft":
+        (draft / "serving.properties").write_text("engine=Python\noption.rolling_batch=lmi-dist\n")
+        store = tmp_path
+    with Server(None, env=UNTRAINED | {"SERVING_MODEL_STORE": store}) as server:
+        info = http.get(f"{server.url}/info").json()
+        assert (info["num_shard"], info["speculate"], info["speculation"]) == (8, 5, "draft-model")
+        assert (info["max_input_tokens"], info["max_batch_size"], info["dialect"]) == (
+            511,
+            32,
+            "lmi",
+        )
+        parameters = {"max_new_tokens": 40, "logit_bias": {"64": 100}}
+        assert answer(server, "/invocations", inputs="a", parameters=parameters) == {
+            "generated_text": "a" * 40
+        }
+        assert server.metric("lockstep_draft_tokens_accepted_total") > 0
+        assert post(server, "/invocations", inputs="a", stream=True).text.count('"token"') > 1
+        assert http.get(f"{server.url}/ping").json() == {"target": {"status": "Healthy"}}
+        assert server.log.count("option.mpi_mode") == 1
+
+
+@pytest.fixture(scope="module")
+def long_prompt_setup(tmp_path_factory):
+    model = build_checkpoint(tmp_path_factory.mktemp("8k"), max_position_embeddings=8192)
+    env = {"HF_MODEL_ID": model, "TENSOR_PARALLEL_DEGREE": "max", "OPTION_ROLLING_BATCH": "vllm"}
+    # The template adds 19 tokens.
+    messages = [{"role": "user", "content": "a" * (9762 - 19)}]
+    parameters = {"max_new_tokens": 7, "do_sample": False, "ignore_eos_token": True}
+    return UNTRAINED | env | {"MAX_LENGTH": 15360}, messages, parameters
+
+
+def test_a_prompt_beyond_the_context_is_told_the_ways_out(long_prompt_setup):
+    env, messages, parameters = long_prompt_setup
+    with Server(None, env=env) as server:
+        assert "MAX_LENGTH has no effect. Did you mean OPTION_MAX_MODEL_LEN?" in server.log
+        error = post(server, "/invocations", messages=messages, parameters=parameters).json()[
+            "error"
+        ]
+        for part in (
+            "9762",
+            "8192",
+            "max_position_embeddings",
+            "truncate",
+            "longer context",
+            "rope scaling",
+        ):
+            assert part in error
+        cut = [
+            answer(
+                server, "/invocations", messages=messages, parameters=parameters | {"truncate": 50}
+            )
+            for _ in range(2)
+        ]
+    assert (cut[0]["usage"]["prompt_tokens"], cut[0]["usage"]["completion_tokens"]) == (50, 7)
+    assert cut[0]["choices"] == cut[1]["choices"]
+
+
+def test_a_length_beyond_the_context_needs_rope_scaling(long_prompt_setup):
+    env, messages, parameters = long_prompt_setup
+    env = env | {"OPTION_MAX_MODEL_LEN": 15360}
+    refused = Server(None, env=env)
+    assert refused.process.wait() == 1
+    assert all(
+        part in refused.log for part in ("OPTION_MAX_MODEL_LEN", "15360", "8192", "--rope-factor 2")
+    )
+    fingerprints = set()
+    for kind in ("linear", "yarn", "dynamic"):
+        with Server(None, "--rope-scaling", kind, "--rope-factor", 2, env=env) as server:
+            served = answer(server, "/invocations", messages=messages, parameters=parameters)
+        assert served["usage"]["total_tokens"] == 9762 + 7
+        fingerprints.add(served["system_fingerprint"])
+    assert len(fingerprints) == 3
+
+
+def test_tgis_launcher_in_a_pod(tiny_model):
+    env = {"MAX_BATCH_PREFILL_TOKENS": 4096, "PREFILL_CHUNKING": 1, "DTYPE": "bfloat16"}
+    env |= UNTRAINED | {"MODEL_ID": tiny_model, "HOSTNAME": "tgi-7d9f6c-x2k4p"}
+    with Server(None, "--json-output", "--env", env=env, program=TGI_LAUNCHER) as server:
+        parameters = {"ignore_eos": True, "details": True}
+        for body in (
+            {"parameters": parameters | {"max_tokens": 5}},
+            {"parameters": parameters, "max_tokens": 5},
+        ):
+            assert (
+                answer(server, "/generate", inputs="Hi", **body)["details"]["generated_tokens"] == 5
+            )
+        assert http.get(f"{server.url}/info").json()["max_batch_prefill_tokens"] == 4096
+        messages = [json.loads(line)["fields"]["message"] for line in server.log.splitlines()]
+    assert messages[0].startswith("Runtime: lockstep ")
+    assert sum("PREFILL_CHUNKING has no meaning here" in message for message in messages) == 1
