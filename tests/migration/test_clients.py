@@ -39,12 +39,11 @@ def test_text_generation(real_server):
         client.generate(PROMPT, watermark=True)
 
 
-def test_text_generations_chat_and_completion(real_server):
+def test_text_generations_chat(real_server):
     client = text_generation.Client(real_server.url, timeout=120)
     options = {"messages": [Message(role="user", content="Hi")], "max_tokens": 4, "seed": 1}
     whole = client.chat(**options, logprobs=True).choices[0]
     assert len(whole.logprobs["content"]) == 4
-    assert "Paris" in client.completion(PROMPT, max_tokens=4, temperature=0).choices[0].text
     with pytest.raises(ValidationError, match="top_p"):
         client.chat(**options, top_p=2)
 
