@@ -5,7 +5,7 @@ endif
 BIN := .venv/bin
 KERNELS := $(wildcard shard/lockstep_shard/backends/cpu/kernels/*)
 
-.PHONY: run test lint proto soak test-emulated test-lm-eval bench install
+.PHONY: run test lint proto soak test-emulated test-lm-eval test-accelerators test-gpu bench install
 
 # Serves a small model on two shards. Further flags go in ARGS.
 run: install
@@ -32,6 +32,14 @@ soak: install
 # The kernels' bits on ARM and on older x86 processors, under QEMU.
 test-emulated: install
 	$(BIN)/pytest -m emulated $(ARGS)
+
+# All that can be checked of the CUDA and Neuron back ends without their hardware.
+test-accelerators: install .venv-xla/installed
+	$(BIN)/pytest -m 'accelerators or not accelerators' tests/accelerators $(ARGS)
+
+# On a GPU, with the Python packages that are already there. It installs and downloads nothing.
+test-gpu:
+	$(PYTHON) scripts/test_gpu.py $(ARGS)
 
 # lm-eval against a live server. It has an environment of its own.
 test-lm-eval: install .venv-lm-eval/installed
@@ -60,4 +68,9 @@ install: .venv/installed
 .venv-lm-eval/installed:
 	$(PYTHON) -m venv .venv-lm-eval
 	.venv-lm-eval/bin/python -m pip install 'lm-eval[api]>=0.4.10' transformers
+	touch $@
+
+.venv-xla/installed: tests/accelerators/xla-requirements.txt
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/python -m pip install --requirement $<
 	touch $@

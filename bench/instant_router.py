@@ -28,7 +28,7 @@ async def instant_router(*flags: str) -> AsyncIterator[Server]:
     choices = read_choices([*fixed, *flags], {})
     http, grpc = ports.listen(choices)
     model, _ = find_models(choices)
-    plan = make_plan(choices, read_host({}), model.config, None)
+    plan = make_plan(choices, read_host(), model.config, None)
     start = RouterStart(settings=to_message(choices, plan, model, None))
     start.http_socket_fd, start.grpc_socket_fd = http.fileno(), grpc.fileno()
     inbox: Inbox = SimpleQueue()

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoints import REAL_MODEL, build_checkpoint
 from tests.support.server import Server
+
+# On a machine with an accelerator too, a test's server runs on the CPU unless it says otherwise.
+os.environ["BACKEND"] = "cpu"
 
 settings.register_profile(
     "seeded",

@@ -3,7 +3,6 @@
 import argparse
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import cast
@@ -11,12 +10,15 @@ from typing import cast
 from lockstep_launcher import parsers, ports, startup
 from lockstep_launcher.children import Child, Inbox, Report, socket_folder
 from lockstep_launcher.choices import Choices
+from lockstep_launcher.devices.backend import find_devices
+from lockstep_launcher.devices.base import Devices
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.handover import to_message
 from lockstep_launcher.host import read_host
 from lockstep_launcher.models import Model, check_weights, find_models
 from lockstep_launcher.overrides import holder_of_weights, with_overrides
 from lockstep_launcher.plan import Plan, make_plan
+from lockstep_launcher.settings import BACKEND
 from lockstep_launcher.sources import command_parser
 from lockstep_launcher.units import size
 from lockstep_proto.control_pb2 import FromRouter, RouterStart, ToRouter
@@ -54,9 +56,11 @@ def _typed(parse: parsers.Parser[int]) -> Callable[[str], int]:
 
 
 def _check(choices: Choices, devices: int | None, device_memory: int) -> None:
-    host = read_host(os.environ)
     if devices:
-        host = replace(host, gpus=devices, device_memory=device_memory)
+        choices.fill(BACKEND, "cuda", "the flag --devices")
+        host = read_host(Devices([str(number) for number in range(devices)], device_memory))
+    else:
+        host = read_host(find_devices(choices, os.environ))
     model, draft = find_models(choices)
     plan = make_plan(choices, host, model.config, draft.config if draft else None)
     with socket_folder() as folder:

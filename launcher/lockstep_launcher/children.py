@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
 
@@ -42,7 +42,12 @@ class Child:
     """Create it on the main thread: Linux kills a child when the thread that started it ends."""
 
     def __init__(
-        self, arguments: Sequence[str], kind: type[Message], inbox: Inbox, fds: Sequence[int] = ()
+        self,
+        arguments: Sequence[str],
+        kind: type[Message],
+        inbox: Inbox,
+        fds: Sequence[int] = (),
+        env: Mapping[str, str] | None = None,
     ) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -51,7 +56,7 @@ class Child:
                 [sys.executable, "-P", "-m", *arguments],
                 stdin=theirs.fileno(),
                 pass_fds=fds,
-                env=QUIET | os.environ | ONE_THREAD,
+                env={**QUIET, **os.environ, **ONE_THREAD, **(env or {})},
                 # Ctrl-C goes to the terminal's process group, and must reach only the launcher.
                 process_group=0,
             )

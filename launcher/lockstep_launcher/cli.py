@@ -3,11 +3,14 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module, metadata
+from importlib import import_module
+
+from lockstep_proto import VERSION
 
 COMMANDS = {
     "serve": ("lockstep_launcher.serve", "serve a model over HTTP and gRPC"),
     "check": ("lockstep_launcher.check", "show the settings and the memory plan, without serving"),
+    "compile": ("lockstep_launcher.compile", "compile an accelerator's kernels ahead of serving"),
     "verify": ("lockstep_client.verify.cli", "check whether a server's answers change under load"),
     "bench": ("lockstep_client.bench.cli", "measure a server's throughput and latency"),
 }
@@ -20,8 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="An LLM server that gives a request the same tokens under any load.",
         epilog="See lockstep COMMAND --help for a command's flags.",
     )
-    version = f"lockstep {metadata.version('lockstep')}"
-    parser.add_argument("--version", action="version", version=version)
+    parser.add_argument("--version", action="version", version=f"lockstep {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -31,17 +31,18 @@ def fill_dialect(choices: Choices, signs_of_lmi: list[str], *, on_sagemaker: boo
         choices.fill(s.ROPE_SCALING, "linear", choices.origin(s.ROPE_FACTOR))
 
 
-def look_over(directory: store.Directory, choices: Choices) -> list[str]:
-    """LMI acts on some files just because they are there. TGI does not, so there they only warn."""
+def look_over(directory: store.Directory, choices: Choices, *, on_sagemaker: bool) -> list[str]:
+    """LMI and SageMaker act on some files just because they are there. Plain TGI does not."""
     is_lmi = choices[s.DIALECT].startswith("lmi")
     if is_lmi:
         name = re.sub(r"\W", "_", directory.name.rpartition("/")[2])
         choices.fill(s.SERVED_MODEL_NAME, name, "the name of the model's directory")
     problems: list[str] = []
+    acted_on = is_lmi or on_sagemaker
     for entry, reason, stops in (
-        ("model.py", lmi.OWN_CODE, is_lmi),
-        ("adapters", f"Lockstep has no {LORA}", is_lmi),
-        ("code/inference.py", lmi.OWN_CODE, False),
+        ("model.py", lmi.OWN_CODE, acted_on),
+        ("adapters", f"Lockstep has no {LORA}", acted_on),
+        ("code/inference.py", lmi.OWN_CODE, acted_on),
         ("requirements.txt", "Lockstep installs nothing", False),
     ):
         if entry in directory.entries:

@@ -37,8 +37,10 @@ class Group:
         # The private folder is made again if a cleaner of old temporary files has removed it.
         self._folder.parent.mkdir(mode=0o700, exist_ok=True)
         rendezvous.mkdir(parents=True)
+        environments = placement.environments()
         for rank, address in enumerate(self.addresses):
-            self.shards.append(Child(["lockstep_shard", str(rank)], FromShard, inbox))
+            command = ["lockstep_shard", str(rank)]
+            self.shards.append(Child(command, FromShard, inbox, env=environments[rank]))
             start = ShardStart(
                 settings=settings,
                 rank=rank,

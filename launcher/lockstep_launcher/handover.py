@@ -1,6 +1,7 @@
 """Writes the settings in force as the message that router and shards are started with."""
 
 import os
+import re
 from typing import Any
 
 from lockstep_launcher import settings as s
@@ -8,7 +9,7 @@ from lockstep_launcher.choices import Choices
 from lockstep_launcher.models import Model
 from lockstep_launcher.plan import Plan
 from lockstep_proto import settings_pb2
-from lockstep_proto.settings_pb2 import Api, Limit, Limits, SettingInForce, Settings
+from lockstep_proto.settings_pb2 import Api, Devices, Limit, Limits, SettingInForce, Settings
 
 
 def to_message(choices: Choices, plan: Plan, model: Model, draft: Model | None) -> Settings:
@@ -17,8 +18,11 @@ def to_message(choices: Choices, plan: Plan, model: Model, draft: Model | None) 
         name: _limit(choices, by_field[name], plan.context)
         for name in Limits.DESCRIPTOR.fields_by_name
     }
-    choices.fill(s.COMPUTE_TYPE, f"{len(plan.placement.cores)}-cpu")
-    return Settings(
+    devices = plan.placement.devices
+    kind = re.sub(r"\W+", "-", devices.model.lower(), flags=re.ASCII) if devices else "cpu"
+    choices.fill(s.COMPUTE_TYPE, f"{len(plan.placement.cores)}-{kind}")
+    settings = Settings(
+        backend=choices[s.BACKEND],
         model=_model(choices, model),
         draft_model=_model(choices, draft) if draft else None,
         dtype=choices[s.DTYPE],
@@ -51,6 +55,19 @@ def to_message(choices: Choices, plan: Plan, model: Model, draft: Model | None) 
             for each in s.ALL
         ],
     )
+    if devices:
+        settings.devices.CopyFrom(
+            Devices(
+                count=min(len(devices.ids), settings.num_shard),
+                model=devices.model,
+                driver=devices.driver,
+                memory_fraction=choices[s.CUDA_MEMORY_FRACTION],
+                graph_sizes=choices[s.CUDA_GRAPHS],
+            )
+        )
+    if plan.page_range:
+        settings.devices.least_pages, settings.capacity.num_pages = plan.page_range
+    return settings
 
 
 def _model(choices: Choices, model: Model) -> settings_pb2.Model:
@@ -103,5 +120,13 @@ def _remedy(choices: Choices, setting: s.Setting[Any], context: int) -> str:
         if total == choices[s.MAX_BATCH_TOTAL_TOKENS]:
             holders.append(s.MAX_BATCH_TOTAL_TOKENS)
             ceiling += ", and with the memory for it"
-    names = " and ".join(f"{holder.flag} (or {holder.env})" for holder in holders)
+    names = " and ".join(_way_to_set(choices, holder) for holder in holders)
     return f"To raise it, start the server with a higher {names}{ceiling}."
+
+
+def _way_to_set(choices: Choices, setting: s.Setting[Any]) -> str:
+    """LMI's keys override the setting's own variable, which would then change nothing."""
+    key = re.search(r"\b(option\.|OPTION_)\w+", choices.origin(setting))
+    return (
+        f"{setting.flag} (or {key[0] if key and setting not in choices.computed else setting.env})"
+    )

@@ -1,15 +1,15 @@
-"""What this machine, or container, offers: cores, memory and GPUs."""
+"""What this machine, or container, offers: cores and memory."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
 from lockstep_launcher import cgroups
 from lockstep_launcher.cgroups import MemoryLimit, read_words
+from lockstep_launcher.devices.base import Devices
 
 
 @dataclass(frozen=True, order=True)
@@ -34,9 +34,8 @@ class Host:
     cpu_quota: float | None = None
     # None unless it leaves less than the machine has available.
     memory_limit: MemoryLimit | None = None
-    gpus: int = 0
-    # The bytes of each device, if the shards are to run on them.
-    device_memory: int = 0
+    # Set if the shards are to run on them.
+    devices: Devices | None = None
 
     @property
     def usable_cores(self) -> int:
@@ -44,7 +43,7 @@ class Host:
         return max(1, int(min(len(self.cores), self.cpu_quota or len(self.cores))))
 
 
-def read_host(environ: Mapping[str, str], root: Path = Path("/")) -> Host:
+def read_host(devices: Devices | None = None, root: Path = Path("/")) -> Host:
     affinity = getattr(os, "sched_getaffinity", None)
     available = psutil.virtual_memory().available
     limit = cgroups.memory_limit(root)
@@ -54,7 +53,7 @@ def read_host(environ: Mapping[str, str], root: Path = Path("/")) -> Host:
         can_pin=affinity is not None,
         cpu_quota=cgroups.cpu_quota(root),
         memory_limit=limit if limit and limit.free < available else None,
-        gpus=count_gpus(root, environ),
+        devices=devices,
     )
 
 
@@ -71,18 +70,6 @@ def read_cores(root: Path, allowed: Collection[int]) -> list[Core]:
         physical = min((sibling for sibling in siblings if sibling in allowed), default=cpu)
         cores.append(Core(node_of.get(cpu, 0), physical, cpu))
     return sorted(cores)
-
-
-def count_gpus(root: Path, environ: Mapping[str, str]) -> int:
-    """Counts without loading CUDA, which takes seconds."""
-    listed = environ.get("CUDA_VISIBLE_DEVICES", environ.get("NVIDIA_VISIBLE_DEVICES", "all"))
-    # NVIDIA's device plugin writes "void" when it has added the devices in another way.
-    if listed.strip() in ("all", "void"):
-        return len(list(root.glob("dev/nvidia[0-9]*")))
-    names = (name.strip() for name in listed.split(","))
-    # CUDA stops at the first entry that names no device, such as -1.
-    devices = takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), names)
-    return len(list(devices))
 
 
 def _read_cpu_list(path: Path) -> list[int]:

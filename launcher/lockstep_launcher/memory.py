@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lockstep_launcher.devices.base import Devices
 from lockstep_launcher.host import Host
 from lockstep_launcher.units import size
 from lockstep_proto.settings_pb2 import Capacity
@@ -83,15 +84,19 @@ def budget(
 
 
 def device_budget(
-    host: Host, configs: Sequence[ModelConfig], num_shard: int, capacity: Capacity, fraction: float
+    devices: Devices,
+    configs: Sequence[ModelConfig],
+    num_shard: int,
+    capacity: Capacity,
+    fraction: float,
 ) -> Budget:
     splits = [split_model(config, num_shard) for config in configs]
     ranks = [list(zip(configs, shares, strict=True)) for shares in zip(*splits, strict=True)]
     page = max(sum(footprint.page_bytes(*pair) for pair in rank) for rank in ranks)
     scratch = sum(footprint.scratch_bytes(config, capacity) for config in configs)
     return Budget(
-        available=int(host.device_memory * fraction),
-        source=f"usable on each device (--cuda-memory-fraction {fraction:g})",
+        available=int(devices.memory * fraction) // -(-num_shard // len(devices.ids)),
+        source=f"usable for a shard on its {devices.NOUN} (--cuda-memory-fraction {fraction:g})",
         default_share=1,
         weights=max(sum(footprint.weight_bytes(*pair) for pair in rank) for rank in ranks),
         scratch=scratch + capacity.audit_pages * page,

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 T_co = TypeVar("T_co", covariant=True)
 
 MAX_TEXT_LENGTH = 4096
+MAX_GRAPH_ROWS = 4096
 MAX_SECONDS = 1_000_000_000
 
 _TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True)
@@ -65,6 +66,8 @@ def name(placeholder: str) -> Parser[str]:
 
 
 def _ip_address(text: str) -> str | None:
+    if text.lower() == "localhost":
+        return "127.0.0.1"
     try:
         return str(ipaddress.ip_address(text.removeprefix("[").removesuffix("]")))
     except ValueError:
@@ -92,12 +95,20 @@ def _size(text: str) -> int | None:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2]))
 
 
+def _sizes(text: str) -> tuple[int, ...] | None:
+    if text in ("0", "none"):
+        return ()
+    sizes = [integer(1, MAX_GRAPH_ROWS).convert(each.strip()) or 0 for each in text.split(",")]
+    return tuple(sorted(set(sizes))) if all(sizes) and len(sizes) <= 64 else None
+
+
 def _token(text: str) -> str | None:
     return text if text and text.isascii() and text.isprintable() else None
 
 
 _LEVELS = one_of("debug", "info", "warning", "error", trace="debug", warn="warning", off="error")
 LOG_LEVEL = Parser("NAME", _LEVELS.accepts, _log_level)
+SIZES = Parser("SIZES", f"up to 64 numbers from 1 to {MAX_GRAPH_ROWS} with commas, or 0", _sizes)
 ORIGINS = Parser(
     "ORIGINS", "none, *, or origins such as https://example.com, with commas", _origins
 )

@@ -1,12 +1,20 @@
-"""How many shards there are, and the cores of each."""
+"""How many shards there are, and the cores or the device of each."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lockstep_launcher.choices import Choices
+from lockstep_launcher.devices.base import Devices
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.host import Host
-from lockstep_launcher.settings import NUM_SHARD, NUM_THREADS, SHARDED
+from lockstep_launcher.settings import (
+    BACKEND,
+    COMPILE_CACHE,
+    NUM_SHARD,
+    NUM_THREADS,
+    SHARDED,
+    TRANSPORT,
+)
 from lockstep_launcher.units import count
 
 log = logging.getLogger(__name__)
@@ -19,47 +27,59 @@ class Placement:
     cores: list[list[int]]
     # There are more threads than cores, so a thread that waits must sleep and never spin.
     shared: bool
+    devices: Devices | None = None
+    shared_env: dict[str, str] = field(default_factory=dict)
+
+    def environments(self) -> list[dict[str, str]]:
+        """By rank, for a new group."""
+        ranks = len(self.cores)
+        own = self.devices.environments(ranks) if self.devices else [{}] * ranks
+        return [self.shared_env | env for env in own]
 
 
 def choose_num_shard(choices: Choices, host: Host, num_heads: int) -> int:
-    options = [(num_heads, "the number of attention heads")]
-    if host.gpus:
-        options.insert(0, (host.gpus, "the number of visible GPUs"))
+    if devices := host.devices:
+        wanted = max(size for size in devices.group_sizes() if size <= num_heads)
+        origin = (
+            f"the largest group that {count(len(devices.ids), devices.NOUN)} and the model allow"
+        )
     else:
-        options.insert(0, (len({core.node for core in host.cores}), "the number of NUMA nodes"))
-    if not host.device_memory:
-        options.append((host.usable_cores, "the number of usable cores"))
-    wanted, origin = min(options, key=lambda pair: pair[0])
+        options = [
+            (len({core.node for core in host.cores}), "the number of NUMA nodes"),
+            (host.usable_cores, "the number of usable cores"),
+            (num_heads, "the number of attention heads"),
+        ]
+        wanted, origin = min(options, key=lambda pair: pair[0])
     if choices[SHARDED] is False or (choices[SHARDED] and wanted == 1):
         wanted, origin = 1 + bool(choices[SHARDED]), choices.origin(SHARDED)
     num_shard = choices.fill(NUM_SHARD, wanted, origin)
     if choices[SHARDED] and num_shard == 1:
         raise LaunchError(f"{choices.describe(SHARDED)}, but {choices.describe(NUM_SHARD)}.")
-    _check_devices(choices, host, num_shard)
+    if devices:
+        _check_devices(choices, devices, num_shard)
     return num_shard
 
 
-def _check_devices(choices: Choices, host: Host, num_shard: int) -> None:
-    devices = count(host.gpus, "GPU")
-    if host.device_memory and num_shard > host.gpus:
-        raise LaunchError(f"{choices.describe(NUM_SHARD)}, but each needs one of the {devices}.")
-    if host.gpus and not host.device_memory:
-        log.warning(
-            "Found %s, but Lockstep has only a CPU back end. The model will run on the CPU.",
-            devices,
-        )
-    if num_shard < host.gpus:
-        log.warning(
-            "%s, which leaves %d of the %s unused. Raise it, or run more servers.",
-            choices.describe(NUM_SHARD),
-            host.gpus - num_shard,
-            devices,
-        )
+def _check_devices(choices: Choices, devices: Devices, num_shard: int) -> None:
+    shards, there = choices.describe(NUM_SHARD), count(len(devices.ids), devices.NOUN)
+    if num_shard > len(devices.ids):
+        if choices[TRANSPORT] != "gloo":
+            sharing = " To share them, add --transport gloo." * ("gloo" in devices.transports)
+            raise LaunchError(
+                f"{shards}, but each needs one of its own, and there are {there}.{sharing}"
+            )
+        log.warning("%s, so they share the %s, which is slow.", shards, there)
+    elif num_shard not in (sizes := devices.group_sizes()):
+        log.warning("%s, but the groups that are known to work have %s.", shards, sizes)
+    if (unused := len(devices.ids) - num_shard) > 0:
+        log.warning("%s, which leaves %d of the %s unused.", shards, unused, there)
 
 
 def place(choices: Choices, host: Host, num_shard: int) -> Placement:
-    if host.device_memory:
-        return Placement(choices.fill(NUM_THREADS, 1), [[] for _ in range(num_shard)], shared=False)
+    if devices := host.devices:
+        cache = choices[COMPILE_CACHE] if choices[BACKEND] == "cuda" else ""
+        shared_env = {"TRITON_CACHE_DIR": cache} if cache else {}
+        return Placement(1, [[] for _ in range(num_shard)], False, devices, shared_env)
     usable = host.usable_cores
     under_quota = usable < len(host.cores)
     source = "the container's CPU quota" if under_quota else "this process's CPU affinity"

@@ -2,11 +2,12 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep_launcher import memory
 from lockstep_launcher import settings as s
 from lockstep_launcher.choices import Choices
+from lockstep_launcher.devices.backend import fit_settings
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.host import Host
 from lockstep_launcher.placement import Placement, choose_num_shard, place
@@ -31,12 +32,16 @@ class Plan:
     capacity: Capacity
     budget: memory.Budget
     context: int
+    # If the shards are to measure the pool: the fewest pages that honour the settings, and the
+    # most that are of use. `capacity` then has an estimate.
+    page_range: tuple[int, int] | None = None
 
 
 def make_plan(choices: Choices, host: Host, model: ModelConfig, draft: ModelConfig | None) -> Plan:
     """Afterwards `choices` has a value for every setting."""
     configs = [model, draft] if draft else [model]
     context = model.context
+    fit_settings(choices, host.devices)
     num_shard = choose_num_shard(choices, host, min(config.num_heads for config in configs))
     _leave_room_for_output(choices, context)
     _refuse(_check_shards(choices, num_shard, model, draft) + _check_lengths(choices, model))
@@ -45,11 +50,10 @@ def make_plan(choices: Choices, host: Host, model: ModelConfig, draft: ModelConf
     longest = min(longest, choices[s.MAX_BATCH_TOTAL_TOKENS] or longest)
     capacity = _capacity(choices, longest, context)
     budget = _budget(choices, host, configs, num_shard, capacity)
-    pool = _choose_pool(choices, budget, longest)
+    least, most = _check_pool_fits(choices, budget), _useful_pages(choices, longest)
+    pool = _choose_pool(choices, budget, least, most)
     if pool < context:
-        pool_origin = choices.origin(s.MAX_BATCH_TOTAL_TOKENS)
-        origin = f"the size of the KV pool, which comes from {pool_origin}"
-        total = choices.fill(s.MAX_TOTAL_TOKENS, pool, origin)
+        total = choices.fill(s.MAX_TOTAL_TOKENS, pool, _pool_as_origin(choices))
     else:
         total = choices.fill(s.MAX_TOTAL_TOKENS, context, _context_origin(model))
     origin = (
@@ -61,7 +65,29 @@ def make_plan(choices: Choices, host: Host, model: ModelConfig, draft: ModelConf
     _refuse(_check_lengths(choices, model) + _check_draft_context(choices, total, draft))
     capacity = _capacity(choices, total, context)
     capacity.num_pages = _pages(pool)
-    return Plan(place(choices, host, num_shard), capacity, budget, context)
+    if s.MAX_BATCH_TOTAL_TOKENS not in choices.computed:
+        most = least
+    page_range = (least, max(least, most)) if choices[s.BACKEND] == "cuda" else None
+    return Plan(place(choices, host, num_shard), capacity, budget, context, page_range)
+
+
+def with_measured_pool(choices: Choices, plan: Plan, num_pages: int) -> Plan:
+    """The lengths that the user left open shrink to the pool, if they must."""
+    if s.MAX_BATCH_TOTAL_TOKENS in choices.computed and num_pages != plan.capacity.num_pages:
+        origin = "the GPUs' memory that was left after warm-up"
+        choices.set(s.MAX_BATCH_TOTAL_TOKENS, num_pages * PAGE_SIZE, origin)
+    pool = num_pages * PAGE_SIZE
+    for setting, most in ((s.MAX_TOTAL_TOKENS, pool), (s.MAX_INPUT_TOKENS, pool - 1)):
+        if (choices[setting] or 0) > most:
+            choices.set(setting, most, _pool_as_origin(choices))
+    capacity = Capacity()
+    capacity.CopyFrom(plan.capacity)
+    capacity.num_pages = num_pages
+    return replace(plan, capacity=capacity, page_range=None)
+
+
+def _pool_as_origin(choices: Choices) -> str:
+    return f"the size of the KV pool, which comes from {choices.origin(s.MAX_BATCH_TOTAL_TOKENS)}"
 
 
 def _context_origin(model: ModelConfig) -> str:
@@ -86,15 +112,9 @@ def _leave_room_for_output(choices: Choices, context: int) -> None:
 def _budget(
     choices: Choices, host: Host, configs: list[ModelConfig], num_shard: int, capacity: Capacity
 ) -> memory.Budget:
-    if host.device_memory:
+    if host.devices:
         fraction = choices[s.CUDA_MEMORY_FRACTION]
-        return memory.device_budget(host, configs, num_shard, capacity, fraction)
-    if s.CUDA_MEMORY_FRACTION in choices:
-        log.info(
-            "%s, which has no meaning on a CPU. %s sizes the KV pool.",
-            choices.describe(s.CUDA_MEMORY_FRACTION),
-            s.MAX_BATCH_TOTAL_TOKENS.flag,
-        )
+        return memory.device_budget(host.devices, configs, num_shard, capacity, fraction)
     return memory.budget(host, configs, num_shard, capacity, choices[s.PAYLOAD_LIMIT])
 
 
@@ -124,12 +144,13 @@ def _choose_batch_size(choices: Choices) -> int:
     return choices.fill(s.MAX_BATCH_SIZE, s.DEFAULT_BATCH_SIZE)
 
 
-def _choose_pool(choices: Choices, budget: memory.Budget, longest: int) -> int:
+def _useful_pages(choices: Choices, longest: int) -> int:
+    pages = _choose_batch_size(choices) * _pages(longest)
+    return max(pages, _pages(CACHE_TOKENS)) if choices[s.PREFIX_CACHING] else pages
+
+
+def _choose_pool(choices: Choices, budget: memory.Budget, needed: int, useful: int) -> int:
     """In tokens."""
-    needed = _check_pool_fits(choices, budget)
-    useful = _choose_batch_size(choices) * _pages(longest)
-    if choices[s.PREFIX_CACHING]:
-        useful = max(useful, _pages(CACHE_TOKENS))
     if useful <= budget.default_pages:
         pages, origin = useful, "the most that a full batch and the prefix cache can use"
     else:

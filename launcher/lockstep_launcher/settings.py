@@ -72,7 +72,7 @@ def show(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple):
-        return ",".join(value) or "none"
+        return ",".join(map(str, value)) or "none"
     if isinstance(value, float):
         return str(value).removesuffix(".0")
     return "" if value is None else str(value)
@@ -192,12 +192,20 @@ TGI_COMPAT = Setting("tgi-compat", SWITCH, False, "Answer on LMI's routes in TGI
 COMPUTE_TYPE = Setting(
     "compute-type", TOKEN, "", "The value of the x-compute-type header.", "such as 2-cpu"
 )
+BACKEND = Setting(
+    "backend",
+    one_of("cuda", "neuron", "cpu", "portable"),
+    "",
+    "What the shards run on.",
+    "the first of those that this machine has",
+    auto="auto",
+)
 NUM_SHARD: Setting[int | None] = Setting(
     "num-shard",
     integer(1, 1024),
     None,
     "The processes that the model is split over, at most one for each attention head.",
-    "max: one for each visible GPU, else for each NUMA node",
+    "max: the largest group of GPUs or NeuronCores, else one for each NUMA node",
     auto="max",
 )
 SHARDED: Setting[bool | None] = Setting(
@@ -210,7 +218,20 @@ CUDA_MEMORY_FRACTION = Setting(
     "cuda-memory-fraction",
     number("X", "a number", 0.01, 1),
     1.0,
-    "The share of each GPU's memory that the server may use.",
+    "The share of each GPU's or NeuronCore's memory that the server may use.",
+)
+CUDA_GRAPHS: Setting[tuple[int, ...]] = Setting(
+    "cuda-graphs",
+    parsers.SIZES,
+    (1, 2, 4, 8, 16, 32, 48, 64, 96, 128),
+    "The numbers of rows that steps are padded to, each with a CUDA graph; 0 for none.",
+)
+COMPILE_CACHE = Setting(
+    "compile-cache",
+    _PATH,
+    "",
+    "Where Triton's or Neuron's compiled kernels are kept.",
+    "the compiler's own cache",
 )
 NUM_THREADS: Setting[int | None] = Setting(
     "num-threads",
@@ -227,9 +248,10 @@ CPU_KERNELS = Setting(
 )
 TRANSPORT = Setting(
     "transport",
-    one_of("shared-memory", "gloo"),
-    "shared-memory",
+    one_of("shared-memory", "gloo", "nccl", "xla", "neuron"),
+    "",
     "How the shards exchange their slices.",
+    "the back end's fastest",
 )
 MAX_TOTAL_TOKENS: Setting[int | None] = Setting(
     "max-total-tokens",
@@ -265,6 +287,7 @@ MAX_BATCH_PREFILL_TOKENS = Setting(
     integer(1, 1 << 24),
     512,
     "The prompt tokens in one step. Longer prompts are computed in chunks.",
+    "512, or 4096 on a GPU",
 )
 MAX_BATCH_TOTAL_TOKENS: Setting[int | None] = Setting(
     "max-batch-total-tokens",

@@ -64,10 +64,11 @@ def read_choices(
     signs = [origin for source in (file, options, lmi_aliases) for origin in source.origins]
     if directory and not any(named):
         signs.append(f"the model being in {directory.name}")
-    consequences.fill_dialect(choices, signs, on_sagemaker=not (named[0] or named[1]))
+    on_sagemaker = not (named[0] or named[1])
+    consequences.fill_dialect(choices, signs, on_sagemaker=on_sagemaker)
     if directory:
         choices.directory = None if directory.name.startswith("s3://") else directory.folder
-        problems += consequences.look_over(directory, choices)
+        problems += consequences.look_over(directory, choices, on_sagemaker=on_sagemaker)
     problems += consequences.contradictions(choices)
     if problems:
         raise LaunchError(*problems)

@@ -15,7 +15,7 @@ from lockstep_launcher.parsers import SWITCH
 from lockstep_launcher.settings import JSON_OUTPUT, LOG_LEVEL, SHOW_ENV
 from lockstep_launcher.sources import read_choices
 from lockstep_launcher.units import count, size
-from lockstep_proto import logs
+from lockstep_proto import VERSION, logs
 from lockstep_shard.config import ModelError
 
 log = logging.getLogger(__name__)
@@ -51,11 +51,12 @@ def run(
 
 
 def _runtime() -> str:
-    host = read_host(os.environ)
-    packages = ("lockstep", "torch", "transformers", "grpcio", "llguidance")
+    host = read_host()
+    packages = ("torch", "transformers", "grpcio", "llguidance")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
     return (
-        f"Runtime: {versions}; Python {platform.python_version()} on {platform.platform()}; "
+        f"Runtime: lockstep {VERSION}, {versions}; "
+        f"Python {platform.python_version()} on {platform.platform()}; "
         f"{count(host.usable_cores, 'usable core')}, {size(host.available_memory)} of memory "
-        f"available, {count(host.gpus, 'GPU')}."
+        "available."
     )

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lockstep_launcher import properties
+from lockstep_launcher.dialects.lmi import draft_named_in
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.snapshot import download_folder, require_disk
 
-_DRAFT_KEYS = ("option.speculative_draft_model", "option.speculative_model", "option.draft_model")
 MAX_ZIP_ENTRIES = 10_000
 
 
@@ -56,12 +56,8 @@ def in_store(store: str, download_dir: str, draft: str) -> list[Directory]:
         return [_local(root, is_in_store=True)]
     folders = [_unpacked(p, download_dir) if p.is_file() else p for p in paths if p.name[0] != "."]
     found = [_local(folder, is_in_store=True) for folder in folders]
-    drafts = {Path(draft).name} | {
-        Path(value).name
-        for directory in found
-        for key, value in directory.properties()
-        if key.lower() in _DRAFT_KEYS
-    }
+    named = [draft, *(draft_named_in(dict(directory.properties())) for directory in found)]
+    drafts = {Path(name).name for name in named}
     return [directory for directory in found if directory.folder.name not in drafts]
 
 

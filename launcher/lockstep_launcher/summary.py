@@ -15,6 +15,7 @@ def summary(
     limits = settings.limits
     pool, total = limits.max_batch_total_tokens, limits.max_total_tokens
     pool_size = size(plan.capacity.num_pages * plan.budget.page)
+    pool_size += " a shard" if plan.placement.devices else " when full"
     kernels = ", ".join(sorted({shard.kernels for shard in shards.values()}))
     if len(shards) > 1:
         kernels += f"; all-gather by {settings.transport}"
@@ -26,7 +27,7 @@ def summary(
         f"from {total.origin}",
         "Batch": f"{limits.max_batch_size.value} running of {limits.max_concurrent_requests.value} "
         f"admitted requests; {count(limits.max_batch_prefill_tokens.value, 'prompt token')} a step",
-        "KV pool": f"{pool.value} tokens ({pool_size} when full), from {pool.origin}",
+        "KV pool": f"{pool.value} tokens ({pool_size}), from {pool.origin}",
         "Prefix cache": "on" if settings.prefix_caching else "off",
         "Speculation": _speculation(settings),
         "API": _api(settings.api),
@@ -48,13 +49,17 @@ def _name(model: Model) -> str:
 
 
 def _shard(plan: Plan, rank: int, shard: ShardReady) -> str:
-    placement = plan.placement
+    placement, weights = plan.placement, f"{size(shard.weight_bytes)} of weights"
+    if devices := placement.devices:
+        return (
+            f"on {devices.NOUN} {rank % len(devices.ids)} of the group ({devices.model}), {weights}"
+        )
     if cores := placement.cores[rank]:
         where = f"{'core' if len(cores) == 1 else 'cores'} {core_list(cores)}"
     else:
         where = "shared cores" if placement.shared else "any core"
     threads = count(placement.num_threads, "thread")
-    return f"{threads} on {where}, {size(shard.weight_bytes)} of weights"
+    return f"{threads} on {where}, {weights}"
 
 
 def _api(api: Api) -> str:

@@ -54,9 +54,15 @@ class Supervisor:
         freeze_timeout: float,
         load_timeout: float | None,
         folder: Path,
-        announce: Callable[[Mapping[int, ShardReady], str], None],
+        resize: Callable[[int], Settings],
+        announce: Callable[[Mapping[int, ShardReady], str], bool],
     ) -> None:
-        """`announce` is given the shards' reports and the fingerprint, when first ready."""
+        """`resize` gives the settings for a pool of the pages that the shards measured.
+
+        `announce` is given the shards' reports and the fingerprint when first ready, and returns
+        whether to go on and serve.
+        """
+        self._resize = resize
         self._settings = settings
         self._placement = placement
         self._freeze_timeout = freeze_timeout
@@ -150,8 +156,8 @@ class Supervisor:
         self._group.serving_since = self._clock.now
         if self._has_served:
             log.info("Serving again, in epoch %d.", ready.epoch)
-        else:
-            self._announce(self._group.ready, ready.fingerprint)
+        elif not self._announce(self._group.ready, ready.fingerprint):
+            self._inbox.put(signal.SIGTERM)
         self._has_served = True
 
     def _on_shard_report(self, report: Report) -> None:
@@ -159,6 +165,9 @@ class Supervisor:
         group.hear(report.child, cast(FromShard | None, report.message), self._clock.now)
         if group.is_up and not was_up:
             up = GroupUp(epoch=group.epoch, addresses=group.addresses)
+            if self._settings.devices.least_pages:
+                self._settings = self._resize(group.ready[0].num_pages)
+                up.settings.CopyFrom(self._settings)
             self._router.send(ToRouter(group_up=up))
 
     def _check_group(self) -> None:

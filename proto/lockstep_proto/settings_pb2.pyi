@@ -48,6 +48,8 @@ class Settings(_message.Message):
     STATS_INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
     OTLP_ENDPOINT_FIELD_NUMBER: _builtins.int
     OTLP_SERVICE_NAME_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """"bfloat16" or "float16"."""
     num_shard: _builtins.int
@@ -58,7 +60,7 @@ class Settings(_message.Message):
     cpu_kernels: _builtins.str
     """"auto", "avx512_bf16", "avx512", "avx2" or "portable"."""
     transport: _builtins.str
-    """"shared-memory" or "gloo"."""
+    """"shared-memory", or a library of torch.distributed: "gloo", "nccl", "xla" or "neuron"."""
     target_step_seconds: _builtins.float
     """The time that a step should take at most, so that prefill does not hold up running streams."""
     audit_interval_seconds: _builtins.float
@@ -81,6 +83,8 @@ class Settings(_message.Message):
     otlp_endpoint: _builtins.str
     """Where traces go; empty for nowhere."""
     otlp_service_name: _builtins.str
+    backend: _builtins.str
+    """"cpu", "cuda", "neuron" or "portable"."""
     @_builtins.property
     def model(self) -> Global___Model: ...
     @_builtins.property
@@ -97,6 +101,8 @@ class Settings(_message.Message):
 
     @_builtins.property
     def api(self) -> Global___Api: ...
+    @_builtins.property
+    def devices(self) -> Global___Devices: ...
     def __init__(
         self,
         *,
@@ -126,14 +132,60 @@ class Settings(_message.Message):
         stats_interval_seconds: _builtins.float = ...,
         otlp_endpoint: _builtins.str = ...,
         otlp_service_name: _builtins.str = ...,
+        backend: _builtins.str = ...,
+        devices: Global___Devices | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "capacity", b"capacity", "draft_model", b"draft_model", "limits", b"limits", "model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "capacity", b"capacity", "devices", b"devices", "draft_model", b"draft_model", "limits", b"limits", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_untrained_model", b"allow_untrained_model", "api", b"api", "audit_interval_seconds", b"audit_interval_seconds", "capacity", b"capacity", "cpu_kernels", b"cpu_kernels", "draft_model", b"draft_model", "dtype", b"dtype", "graceful_termination_seconds", b"graceful_termination_seconds", "grpc_port", b"grpc_port", "hostname", b"hostname", "in_force", b"in_force", "json_output", b"json_output", "keep_alive_seconds", b"keep_alive_seconds", "limits", b"limits", "log_level", b"log_level", "model", b"model", "num_shard", b"num_shard", "otlp_endpoint", b"otlp_endpoint", "otlp_service_name", b"otlp_service_name", "port", b"port", "prefix_caching", b"prefix_caching", "recovery_timeout_seconds", b"recovery_timeout_seconds", "speculate", b"speculate", "stats_interval_seconds", b"stats_interval_seconds", "target_step_seconds", b"target_step_seconds", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_untrained_model", b"allow_untrained_model", "api", b"api", "audit_interval_seconds", b"audit_interval_seconds", "backend", b"backend", "capacity", b"capacity", "cpu_kernels", b"cpu_kernels", "devices", b"devices", "draft_model", b"draft_model", "dtype", b"dtype", "graceful_termination_seconds", b"graceful_termination_seconds", "grpc_port", b"grpc_port", "hostname", b"hostname", "in_force", b"in_force", "json_output", b"json_output", "keep_alive_seconds", b"keep_alive_seconds", "limits", b"limits", "log_level", b"log_level", "model", b"model", "num_shard", b"num_shard", "otlp_endpoint", b"otlp_endpoint", "otlp_service_name", b"otlp_service_name", "port", b"port", "prefix_caching", b"prefix_caching", "recovery_timeout_seconds", b"recovery_timeout_seconds", "speculate", b"speculate", "stats_interval_seconds", b"stats_interval_seconds", "target_step_seconds", b"target_step_seconds", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Settings: _TypeAlias = Settings  # noqa: Y015
+
+@_typing.final
+class Devices(_message.Message):
+    """The GPUs or NeuronCores that the shards run on. Empty on the CPU."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    DRIVER_FIELD_NUMBER: _builtins.int
+    MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
+    GRAPH_SIZES_FIELD_NUMBER: _builtins.int
+    LEAST_PAGES_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """Fewer than the shards, if those share them."""
+    model: _builtins.str
+    """Such as "NVIDIA H100" or "Inf2"."""
+    driver: _builtins.str
+    memory_fraction: _builtins.float
+    least_pages: _builtins.int
+    """If set, the shards size the pool by the memory that they measure: at least this many pages,
+    and at most Capacity.num_pages.
+    """
+    @_builtins.property
+    def graph_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The numbers of rows that get a CUDA graph."""
+
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        model: _builtins.str = ...,
+        driver: _builtins.str = ...,
+        memory_fraction: _builtins.float = ...,
+        graph_sizes: _abc.Iterable[_builtins.int] | None = ...,
+        least_pages: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "driver", b"driver", "graph_sizes", b"graph_sizes", "least_pages", b"least_pages", "memory_fraction", b"memory_fraction", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Devices: _TypeAlias = Devices  # noqa: Y015
 
 @_typing.final
 class Api(_message.Message):

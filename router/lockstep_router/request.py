@@ -67,8 +67,9 @@ class Request:
     best_of: int | None = None
     # Keep only this many of a prompt's last tokens.
     truncate: int | None = None
-    # None: as many as fit in the context.
+    # None: as many as fit in the context, up to the API's default if it has one.
     max_new_tokens: int | None = None
+    default_new_tokens: int | None = None
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False

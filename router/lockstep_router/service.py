@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -26,7 +25,6 @@ from lockstep_router.transcript import Transcript
 
 T = TypeVar("T")
 
-VERSION = importlib.metadata.version("lockstep")
 # What a template adds to each message, roughly.
 _MESSAGE_CHARACTERS = 32
 _TOOL_CHARACTERS = 1024

@@ -163,7 +163,7 @@ def _prompt_ids(
 def _max_new_tokens(request: Request, prompt_length: int, limits: Limits) -> int:
     limit = limits.max_total_tokens
     room = limit.value - prompt_length
-    most = min(room, limits.max_output_tokens.value)
+    most = min(room, limits.max_output_tokens.value, request.default_new_tokens or room)
     wanted = max(1, most if request.max_new_tokens is None else request.max_new_tokens)
     if wanted > room:
         raise InvalidRequest(

@@ -23,15 +23,17 @@ def serve(launcher: Channel, start: ShardStart) -> NoReturn:
     heart = Heart(launcher)
 
     # Importing torch takes seconds, during which the heart must already beat.
+    from lockstep_shard.backends.opening import open_backend
     from lockstep_shard.service import ShardService
-    from lockstep_shard.startup import load_shard, open_backend
+    from lockstep_shard.startup import load_shard
 
     heart.backend = backend = open_backend(start)
-    runner, info, weight_bytes = load_shard(backend, start.settings, start.rank)
+    runner, info, weight_bytes, pages = load_shard(backend, start.settings, start.rank)
     service = ShardService(info, start.address)
     # A full collection would walk all of torch's objects in the middle of a step.
     gc.freeze()
-    launcher.send(FromShard(ready=ShardReady(kernels=backend.kernels, weight_bytes=weight_bytes)))
+    ready = ShardReady(kernels=backend.kernels, weight_bytes=weight_bytes, num_pages=pages)
+    launcher.send(FromShard(ready=ready))
     while True:
         step = service.steps.get()
         heart.busy = True
@@ -55,7 +57,9 @@ def main() -> NoReturn:
         launcher.send(FromShard(failure=str(error)))
     except Exception as error:
         logging.getLogger("lockstep_shard").exception("The shard cannot go on.")
-        launcher.send(FromShard(failure=f"{type(error).__name__}: {error}"))
+        # After a device's fault, torch goes on for lines about how to debug it.
+        cause = str(error).partition("\n")[0]
+        launcher.send(FromShard(failure=f"{type(error).__name__}: {cause}"))
     # An orderly exit would wait for gRPC's threads, which wait for results.
     os._exit(1)
 

@@ -33,7 +33,7 @@ class Executor:
         """Stores the parts' K and V, and returns the outcome of each part's draws."""
         rows, logit_rows = self._lay_out(parts)
         draws = [draw for part in parts for draw in part.draws]
-        scored: list[ScoredToken] = []
+        pending = []
         started = time.perf_counter()
         if rows:
             self.model.forward(rows)
@@ -41,9 +41,11 @@ class Executor:
             some = draws[first : first + len(self._logit_rows)]
             self._logit_rows[: len(some)] = logit_rows[first : first + len(some)]
             self.model.head(len(some))
-            scored += self._backend.sample(self.model.logits, some)
+            pending.append(self._backend.sample(self.model.logits, some))
+        # The only wait for a device in the whole pass.
+        self._backend.finish()
         self.kernel_seconds += time.perf_counter() - started
-        outcomes = iter(scored)
+        outcomes = (token for collect in pending for token in collect())
         return [[next(outcomes) for _ in part.draws] for part in parts]
 
     def _lay_out(self, parts: list[Part]) -> tuple[int, list[int]]:

@@ -5,24 +5,23 @@ from lockstep_shard.config import ModelConfig
 from lockstep_shard.split import Slice
 
 PAGE_SIZE = 32
-# Logits are computed, gathered and sampled for at most this many rows at a time.
-MAX_LOGIT_ROWS = 48
+CPU_LOGIT_ROWS = 48
 # Python, torch and gRPC, with the buffers for loading and for the self-test.
 INTERPRETER_BYTES = 400 << 20
 
 
 def weight_bytes(config: ModelConfig, share: Slice) -> int:
-    hidden = _padded(config.hidden_size)
-    qkv = _padded((len(share.heads) + 2 * len(share.kv_heads)) * config.head_dim) * hidden
-    output = _padded(len(share.hidden)) * _padded(config.num_heads * config.head_dim)
-    gate_up = _padded(2 * len(share.intermediate)) * hidden
-    down = _padded(len(share.hidden)) * _padded(config.intermediate_size)
-    vocab = _padded(len(share.vocab)) * hidden * (1 if config.tied_head else 2)
+    hidden = padded(config.hidden_size)
+    qkv = padded((len(share.heads) + 2 * len(share.kv_heads)) * config.head_dim) * hidden
+    output = padded(len(share.hidden)) * padded(config.num_heads * config.head_dim)
+    gate_up = padded(2 * len(share.intermediate)) * hidden
+    down = padded(len(share.hidden)) * padded(config.intermediate_size)
+    vocab = padded(len(share.vocab)) * hidden * (1 if config.tied_head else 2)
     return 2 * (config.num_layers * (qkv + output + gate_up + down) + vocab)
 
 
 def page_bytes(config: ModelConfig, share: Slice) -> int:
-    return 2 * 2 * config.num_layers * len(share.kv_heads) * _padded(config.head_dim) * PAGE_SIZE
+    return 2 * 2 * config.num_layers * len(share.kv_heads) * padded(config.head_dim) * PAGE_SIZE
 
 
 def scratch_bytes(config: ModelConfig, capacity: Capacity) -> int:
@@ -30,11 +29,11 @@ def scratch_bytes(config: ModelConfig, capacity: Capacity) -> int:
     attention = config.num_heads * config.head_dim
     widest = max(config.hidden_size, attention, config.intermediate_size)
     row = 14 * config.hidden_size + 18 * attention + 4 * config.intermediate_size + 4 * widest
-    logits = 2 * 4 * MAX_LOGIT_ROWS * config.vocab_size
+    logits = 2 * 4 * CPU_LOGIT_ROWS * config.vocab_size
     rope = 4 * config.head_dim * capacity.max_sequence_tokens
     sequences = 5 * capacity.max_step_sequences * capacity.max_sequence_tokens
     return row * capacity.max_step_tokens + logits + rope + sequences
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return -(-size // 32) * 32

@@ -12,7 +12,6 @@ from torch import Tensor
 from lockstep_proto.settings_pb2 import Capacity
 from lockstep_shard.backends.base import Backend, Batch
 from lockstep_shard.config import ModelConfig
-from lockstep_shard.footprint import MAX_LOGIT_ROWS
 from lockstep_shard.rope import rope_table
 from lockstep_shard.split import Slice
 from lockstep_shard.weights import LayerWeights, Weights
@@ -42,22 +41,23 @@ class Llama:
         self.batch = Batch(
             _indices(rows), _indices(rows), _indices(capacity.max_step_sequences * table_length)
         )
-        self.logit_rows = _indices(MAX_LOGIT_ROWS)
-        self.logits = backend.buffer(MAX_LOGIT_ROWS, config.vocab_size, torch.float32)
+        self.logit_rows = _indices(backend.logit_rows)
+        self.logits = backend.buffer(backend.logit_rows, config.vocab_size, torch.float32)
         pages = capacity.num_pages + capacity.audit_pages
         self.cache = backend.kv_cache(
             config.num_layers, pages, len(share.kv_heads), config.head_dim
         )
 
         qkv_heads = len(share.heads) + 2 * len(share.kv_heads)
-        self._rope = torch.from_numpy(rope_table(config, capacity.max_sequence_tokens))
+        table = torch.from_numpy(rope_table(config, capacity.max_sequence_tokens))
+        self._rope = backend.constant(table)
         self._residual = backend.buffer(rows, config.hidden_size, torch.float32)
         self._delta = backend.buffer(rows, config.hidden_size, half)
         self._normed = backend.buffer(rows, config.hidden_size, half)
         self._qkv = backend.buffer(rows, qkv_heads * config.head_dim, torch.float32)
         self._attended = backend.buffer(rows, config.num_heads * config.head_dim, half)
         self._activated = backend.buffer(rows, config.intermediate_size, half)
-        self._selected = backend.buffer(MAX_LOGIT_ROWS, config.hidden_size, half)
+        self._selected = backend.buffer(backend.logit_rows, config.hidden_size, half)
 
         self.forward = backend.record(self._forward)
         self.head = backend.record(self._head)

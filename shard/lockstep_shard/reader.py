@@ -26,7 +26,7 @@ class Stored(NamedTuple):
 
 class CheckpointReader:
     def __init__(self, folder: Path, dtype: torch.dtype) -> None:
-        self._folder = folder
+        self.folder = folder
         self._dtype = dtype
         self._tensors: dict[str, Stored] = {}
         for name in weight_files(folder):
@@ -70,7 +70,7 @@ class CheckpointReader:
     def _find(self, name: str, shape: tuple[int, ...]) -> Stored:
         stored = self._tensors.get(name)
         if stored is None:
-            raise ModelError(f"The weights in {self._folder} have no tensor {name}.")
+            raise ModelError(f"The weights in {self.folder} have no tensor {name}.")
         if stored.shape != shape:
             raise ModelError(
                 f"{name} in {stored.path} has the shape {list(stored.shape)}, "
@@ -86,7 +86,7 @@ class CheckpointReader:
         values = raw.to(self._dtype)
         if values is not raw and values.isinf().any():
             raise ModelError(
-                f"{name} in {self._folder} has values that are too large for {self._dtype}. "
+                f"{name} in {self.folder} has values that are too large for {self._dtype}. "
                 "--dtype bfloat16 has the wider range."
             )
         return values

@@ -2,8 +2,6 @@
 
 import time
 
-import torch
-
 from lockstep_proto.settings_pb2 import Capacity
 from lockstep_proto.shard_pb2 import PagePair, ScoredToken, Step, StepResult, Work, WorkResult
 from lockstep_shard.backends.base import Backend
@@ -68,8 +66,7 @@ class Runner:
         return counts
 
     def _pages_equal(self, pair: PagePair) -> bool:
-        bits = self.target.model.cache.view(torch.int16)
-        return torch.equal(bits[:, pair.first], bits[:, pair.second])
+        return self._backend.pages_equal(self.target.model.cache, pair.first, pair.second)
 
 
 def _part(sequence: Sequence, work: Work, drafts: int) -> Part:

@@ -29,6 +29,7 @@ def self_test(backend: Backend, config: ModelConfig, slices: list[Slice], rank: 
     test.linear(qkv, hidden, torch.float32)
     test.linear(len(share.hidden), attention, backend.dtype)
     test.linear(len(share.hidden), config.intermediate_size, backend.dtype)
+    test.row_places(hidden)
     test.gated_linear(len(share.intermediate), hidden)
     test.embedding_and_head(share.vocab, hidden)
     test.add_norm(hidden, config.norm_eps)
@@ -48,7 +49,20 @@ class _SelfTest:
         matrix, out = ops.matrix(columns, depth), ops.buffer(ROWS, columns, dtype)
         expected = self._fill(matrix, columns, x, None)
         self._check("linear", lambda: ops.linear(x, matrix, out), [x], out, expected)
+        # With another number of shards, a column has another place.
+        if not torch.equal(out.cpu()[:, PERIOD:], out.cpu()[:, :-PERIOD]):
+            raise self._failure("linear", "gives a column other bits in another place")
         return matrix
+
+    def row_places(self, depth: int) -> None:
+        """A library may finish a tile's last rows with other code."""
+        ops, rows = self._ops, self._ops.logit_rows
+        x = ops.buffer(rows, depth, ops.dtype).copy_(ops.constant(self._values(1, depth)))
+        matrix, out = ops.matrix(PERIOD, depth), ops.buffer(rows, PERIOD, torch.float32)
+        self._fill(matrix, PERIOD, x, None)
+        ops.record(lambda: ops.linear(x, matrix, out))(rows)
+        if not torch.equal(out.cpu()[1:], out.cpu()[:-1]):
+            raise self._failure("linear", "gives a row other bits in another place")
 
     def gated_linear(self, columns: int, depth: int) -> None:
         ops, x = self._ops, self._random(ROWS, depth)
@@ -60,7 +74,7 @@ class _SelfTest:
     def embedding_and_head(self, ids: range, hidden: int) -> None:
         ops, table = self._ops, self.linear(len(ids), hidden, torch.float32)
         last_ids = ids[-ROWS:]
-        values, out = self._random(len(last_ids), hidden), self._random(ROWS, hidden)
+        values, out = self._values(len(last_ids), hidden), self._random(ROWS, hidden)
         ops.write_columns(table, len(ids) - len(last_ids), values, None)
         # Any further rows ask for another rank's token.
         tokens = torch.tensor([*last_ids, *[ids.stop] * ROWS][:ROWS], dtype=torch.int32)
@@ -72,7 +86,9 @@ class _SelfTest:
     def add_norm(self, width: int, eps: float) -> None:
         ops, delta, out = self._ops, self._random(ROWS, width), self._random(ROWS, width)
         residual, weight = (self._random(rows, width, torch.float32) for rows in (ROWS, 1))
-        expected = torch.nn.functional.rms_norm(residual + delta, [width], weight[0], eps)
+        expected = torch.nn.functional.rms_norm(
+            residual.cpu() + delta.cpu(), [width], weight.cpu()[0], eps
+        )
         self._check(
             "norm",
             lambda: ops.add_norm(residual, delta, weight, eps, out),
@@ -86,8 +102,9 @@ class _SelfTest:
         table = torch.from_numpy(rope_table(config, ROWS))
         positions = torch.arange(ROWS, dtype=torch.int32)
         cos, sin = table[:, None].chunk(2, dim=2)
-        low, high = x.view(ROWS, heads, -1).chunk(2, dim=2)
+        low, high = x.cpu().view(ROWS, heads, -1).chunk(2, dim=2)
         expected = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).flatten(1)
+        table = self._ops.constant(table)
         self._check(
             "rope", lambda: self._ops.rope(x, table, positions), [x, positions], x, expected
         )
@@ -109,7 +126,7 @@ class _SelfTest:
             ops.attention(queries, cache, dim, batch, group, share.heads.start, out)
 
         read = [head // group - share.kv_heads.start for head in share.heads]
-        q, k, v = (x.view(ROWS, -1, dim).transpose(0, 1) for x in (queries, keys, values))
+        q, k, v = (x.cpu().view(ROWS, -1, dim).transpose(0, 1) for x in (queries, keys, values))
         mixed = torch.nn.functional.scaled_dot_product_attention(
             q, k[read], v[read], is_causal=True
         )
@@ -118,55 +135,59 @@ class _SelfTest:
 
     def sampling(self, vocab_size: int) -> None:
         ops, logits = self._ops, self._random(2, vocab_size, torch.float32)
-        expected = logits.log_softmax(1)
+        expected = logits.cpu().log_softmax(1)
         tokens = np.zeros(1, np.int32)
         greedy, sampled = (
             Draw(ops.sampler(Sampling(temperature=t, top_p=1, repetition_penalty=1), 1), tokens)
             for t in (0, 1)
         )
-        scored = ops.sample(logits, [greedy, sampled])
+        scored = ops.sample(logits, [greedy, sampled])()
         right = all(abs(s.logprob - expected[i, s.id]) < 1e-3 for i, s in enumerate(scored))
         if not right or scored[0].id != expected[0].argmax():
             raise self._failure("sampling", "disagrees with torch")
-        if ops.sample(logits[1:], [sampled]) != scored[1:]:
+        logits[0] = logits[1]
+        if ops.sample(logits, [sampled])() != scored[1:]:
             raise self._failure("sampling", "gives a row other bits alone than in a batch")
 
     def collectives(self, columns: list[range], rank: int) -> None:
         ops, mine, width = self._ops, columns[rank], columns[-1].stop
         pattern = torch.arange(ROWS * width, dtype=torch.float32).view(ROWS, width)
         gathered, merged = (ops.buffer(ROWS, width, torch.float32) for _ in range(2))
-        gathered[:, mine.start : mine.stop] = pattern[:, mine.start : mine.stop]
-        merged[rank :: len(columns)] = pattern[rank :: len(columns)]
+        gathered[:, mine.start : mine.stop] = ops.constant(pattern[:, mine.start : mine.stop])
+        merged.copy_(ops.constant(pattern * (torch.arange(ROWS) % len(columns) == rank)[:, None]))
         ops.record(lambda: ops.all_gather(gathered, columns))(ROWS)
         ops.record(lambda: ops.all_merge(merged))(ROWS)
-        if not torch.equal(gathered, pattern) or not torch.equal(merged, pattern):
+        if not torch.equal(gathered.cpu(), pattern) or not torch.equal(merged.cpu(), pattern):
             raise self._failure("all-gather", "did not deliver a known pattern")
 
+    def _values(self, rows: int, width: int) -> Tensor:
+        """On the host. 16 bits hold them exactly, so that the reference has the same inputs."""
+        return torch.randn(rows, width, generator=self._generator).to(self._ops.dtype)
+
     def _random(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Values that 16 bits hold exactly, so that the reference has the same inputs."""
-        values = torch.randn(rows, width, generator=self._generator).to(self._ops.dtype)
+        values = self._ops.constant(self._values(rows, width))
         return self._ops.buffer(rows, width, dtype or self._ops.dtype).copy_(values)
 
     def _fill(self, matrix: Tensor, columns: int, x: Tensor, half: int | None) -> Tensor:
         """Gives the matrix random columns, and returns x times those."""
-        values = self._random(PERIOD, x.shape[1]) / math.sqrt(x.shape[1])
+        values = self._values(PERIOD, x.shape[1]) / math.sqrt(x.shape[1])
         repeated = values.repeat(8, 1)
         for first in range(0, columns, len(repeated)):
             self._ops.write_columns(matrix, first, repeated[: columns - first], half)
-        return (x.float() @ values.float().T)[:, torch.arange(columns) % PERIOD]
+        return (x.cpu().float() @ values.float().T)[:, torch.arange(columns) % PERIOD]
 
     def _check(
         self, name: str, op: Callable[[], None], inputs: list[Tensor], out: Tensor, expected: Tensor
     ) -> None:
         replay, last_inputs = self._ops.record(op), [x[-1].clone() for x in inputs]
         replay(ROWS)
-        if not torch.allclose(out.float(), expected, rtol=0.02, atol=0.02):
+        if not torch.allclose(out.cpu().float(), expected, rtol=0.02, atol=0.02):
             raise self._failure(name, "disagrees with torch")
-        among_many = out[-1].clone()
+        among_many = out.cpu()[-1].clone()
         for x, last in zip(inputs, last_inputs, strict=True):
             x[0] = last
         replay(1)
-        if not torch.equal(out[0], among_many):
+        if not torch.equal(out.cpu()[0], among_many):
             raise self._failure(name, "gives a row other bits alone than in a batch")
 
     def _failure(self, name: str, problem: str) -> ShardError:

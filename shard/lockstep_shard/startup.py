@@ -1,26 +1,28 @@
-"""From settings to a shard that can run steps: self-test, load, warm up."""
+"""From settings to a shard that can run steps: self-test, load, size the pool, warm up."""
 
 import dataclasses
+import gc
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from lockstep_proto.control_pb2 import ShardStart
-from lockstep_proto.settings_pb2 import Settings
+from lockstep_proto.settings_pb2 import Capacity, Settings
 from lockstep_proto.shard_pb2 import ShardInfo
-from lockstep_shard.backends.base import Backend
-from lockstep_shard.backends.cpu import collectives
-from lockstep_shard.backends.cpu.backend import CpuBackend, choose_kernels
+from lockstep_shard.backends.base import Backend, MeasuresMemory
 from lockstep_shard.config import ModelConfig, read_config
+from lockstep_shard.errors import ShardError
 from lockstep_shard.executor import Executor
-from lockstep_shard.footprint import weight_bytes
+from lockstep_shard.footprint import page_bytes, weight_bytes
 from lockstep_shard.llama import ARITHMETIC_VERSION, Llama
+from lockstep_shard.reader import CheckpointReader
 from lockstep_shard.runner import Runner
 from lockstep_shard.self_test import self_test
-from lockstep_shard.split import split_model
+from lockstep_shard.split import Slice, split_model
 from lockstep_shard.timing import measure_cost
+from lockstep_shard.warm_up import warm_up
 from lockstep_shard.weights import Weights
 
 
@@ -28,53 +30,84 @@ class Shard(NamedTuple):
     runner: Runner
     info: ShardInfo
     weight_bytes: int
+    num_pages: int
 
 
-def open_backend(start: ShardStart) -> Backend:
-    settings = start.settings
-    # Torch only loads and tests; a thread pool of its own would compete with the kernels'.
-    torch.set_num_threads(1)
-    peers = collectives.join(
-        settings.transport,
-        Path(start.rendezvous_folder),
-        start.rank,
-        settings.num_shard,
-        start.spin,
-    )
-    dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}[settings.dtype]
-    kernels = choose_kernels(settings.cpu_kernels, dtype)
-    return CpuBackend(dtype, kernels, start.num_threads, start.spin, peers)
+class _Model(NamedTuple):
+    config: ModelConfig
+    slices: list[Slice]
+    weights: Weights
 
 
-def load_shard(backend: Backend, settings: Settings, rank: int) -> Shard:
-    capacity = settings.capacity
-    models = [model for model in (settings.model, settings.draft_model) if model.path]
-    folders = [Path(model.path) for model in models]
-    configs = [read_config(Path(m.path)).stretched(m.rope_scaling, m.rope_factor) for m in models]
+def load_shard(
+    backend: Backend,
+    settings: Settings,
+    rank: int,
+    open_reader: Callable[[Path, torch.dtype], CheckpointReader] = CheckpointReader,
+) -> Shard:
+    named = [model for model in (settings.model, settings.draft_model) if model.path]
+    configs = [read_config(Path(m.path)).stretched(m.rope_scaling, m.rope_factor) for m in named]
     splits = [split_model(config, settings.num_shard) for config in configs]
     # Before the weights are loaded, so that its matrices do not add to the peak of memory.
     for config, slices in zip(configs, splits, strict=True):
         self_test(backend, config, slices, rank)
+    models = []
+    for model, config, slices in zip(named, configs, splits, strict=True):
+        reader = open_reader(Path(model.path), backend.dtype)
+        models.append(_Model(config, slices, Weights(backend, config, slices, rank, reader)))
 
-    executors, digests, costs, size = [], [], [], 0
-    for folder, config, slices in zip(folders, configs, splits, strict=True):
-        weights = Weights(backend, config, slices, rank, folder)
-        model = Llama(backend, config, slices, rank, weights, capacity)
-        executors.append(Executor(backend, model, capacity))
-        digests.append(weights.digest)
-        costs.append(measure_cost(backend, executors[-1], config, capacity))
-        size += weight_bytes(config, slices[rank])
-
-    has_draft = len(folders) > 1
+    capacity = Capacity()
+    capacity.CopyFrom(settings.capacity)
+    if settings.devices.least_pages and isinstance(backend, MeasuresMemory):
+        capacity.num_pages = _measure_pool(backend, models, settings, rank)
+    target, *drafts = executors = _prepare(backend, models, capacity, rank)
+    costs = [
+        measure_cost(backend, *pair, capacity) for pair in zip(executors, configs, strict=True)
+    ]
     info = ShardInfo(
         rank=rank,
         arithmetic=_describe_arithmetic(backend, settings.dtype, configs[0]),
-        weights_digest=digests[0].to_bytes(16, "little"),
+        weights_digest=models[0].weights.digest.to_bytes(16, "little"),
         cost=costs[0],
-        draft_cost=costs[1] if has_draft else None,
+        draft_cost=costs[1] if drafts else None,
     )
-    runner = Runner(backend, capacity, executors[0], executors[1] if has_draft else None)
-    return Shard(runner, info, size)
+    runner = Runner(backend, capacity, target, drafts[0] if drafts else None)
+    size = sum(weight_bytes(model.config, model.slices[rank]) for model in models)
+    return Shard(runner, info, size, capacity.num_pages)
+
+
+def _prepare(
+    backend: Backend, models: Sequence[_Model], capacity: Capacity, rank: int
+) -> list[Executor]:
+    executors = []
+    for config, slices, weights in models:
+        model = Llama(backend, config, slices, rank, weights, capacity)
+        executors.append(Executor(backend, model, capacity))
+        warm_up(backend, executors[-1], capacity)
+    return executors
+
+
+def _measure_pool(
+    backend: MeasuresMemory, models: Sequence[_Model], settings: Settings, rank: int
+) -> int:
+    """Warms up with no pool, and gives the pool what every rank then has left."""
+    capacity = Capacity()
+    capacity.CopyFrom(settings.capacity)
+    capacity.num_pages = 0
+    executors = _prepare(backend, models, capacity, rank)
+    spare = backend.spare_bytes()
+    del executors
+    gc.collect()
+    page = sum(page_bytes(model.config, model.slices[rank]) for model in models)
+    pages, least = backend.least_of_ranks(spare // page), settings.devices.least_pages
+    if pages < least:
+        raise ShardError(
+            f"After warm-up, the GPUs have room for {pages * capacity.page_size} tokens of KV "
+            f"cache, and the settings need {least * capacity.page_size}. Lower "
+            "--max-batch-total-tokens, --max-total-tokens or --max-batch-prefill-tokens, raise "
+            "--cuda-memory-fraction, or stop what else runs on them."
+        )
+    return min(pages, settings.capacity.num_pages)
 
 
 def _describe_arithmetic(backend: Backend, dtype: str, config: ModelConfig) -> str:

@@ -1,16 +1,14 @@
-"""Warms a model up and times it, so that the router can budget steps from the first one."""
+"""Times a model, so that the router can budget steps from the first one."""
 
 import time
 
 from lockstep_proto.settings_pb2 import Capacity
-from lockstep_proto.shard_pb2 import Sampling, SequenceStart, StepCost
+from lockstep_proto.shard_pb2 import StepCost
 from lockstep_shard.backends.base import Backend
 from lockstep_shard.config import ModelConfig
 from lockstep_shard.executor import Executor, Part
-from lockstep_shard.sequence import Sequence
+from lockstep_shard.warm_up import scratch_sequence
 
-# Enough rows that arithmetic takes longer than reading the weights.
-MANY_ROWS = 48
 # Attention also pays for its softmax, and multiplies in smaller pieces.
 ATTENTION_SLOWDOWN = 1.4
 
@@ -18,10 +16,9 @@ ATTENTION_SLOWDOWN = 1.4
 def measure_cost(
     backend: Backend, executor: Executor, config: ModelConfig, capacity: Capacity
 ) -> StepCost:
-    rows = min(MANY_ROWS, capacity.max_step_tokens, capacity.max_sequence_tokens)
-    greedy = Sampling(top_p=1, repetition_penalty=1)
-    sequence = Sequence(SequenceStart(tokens=[0] * rows, sampling=greedy), backend, capacity)
-    sequence.add_pages(range(capacity.num_pages, capacity.num_pages + capacity.audit_pages))
+    # That is enough rows for arithmetic to take longer than reading the weights.
+    rows = min(backend.logit_rows, capacity.max_step_tokens, capacity.max_sequence_tokens)
+    sequence = scratch_sequence(backend, capacity, rows)
 
     def seconds(tokens: int) -> float:
         started = time.perf_counter()

@@ -1,7 +1,6 @@
 """One rank's slice of a Llama checkpoint, in the back end's layout."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -24,10 +23,15 @@ class LayerWeights:
 
 class Weights:
     def __init__(
-        self, backend: Backend, config: ModelConfig, slices: list[Slice], rank: int, folder: Path
+        self,
+        backend: Backend,
+        config: ModelConfig,
+        slices: list[Slice],
+        rank: int,
+        reader: CheckpointReader,
     ) -> None:
         self._backend, self._config, self._share, self._rank = backend, config, slices[rank], rank
-        self._reader = CheckpointReader(folder, backend.dtype)
+        self._reader = reader
         # A KV head that several ranks hold is counted by the first of them.
         self._first_counted_kv_head = slices[rank - 1].kv_heads.stop if rank else 0
 
@@ -44,8 +48,8 @@ class Weights:
             self._fill(self.head, "lm_head", shape, vocab)
         elif self._reader.differs("lm_head.weight", "model.embed_tokens.weight", shape, vocab):
             raise ModelError(
-                f"The weights in {folder} have an lm_head of their own, but config.json says that "
-                "it is the embedding. Set tie_word_embeddings to false there."
+                f"The weights in {reader.folder} have an lm_head of their own, but config.json "
+                "says that it is the embedding. Set tie_word_embeddings to false there."
             )
         self._fill_norm(self.norm, "model.norm")
         for index, layer in enumerate(self.layers):
@@ -101,4 +105,4 @@ class Weights:
     def _fill_norm(self, norm: Tensor, name: str) -> None:
         shape, counted = (self._config.hidden_size,), range(self._rank == 0)
         for _, values in self._reader.rows(f"{name}.weight", shape, range(1), counted):
-            norm.copy_(values)
+            norm.copy_(self._backend.constant(values.float()))

@@ -128,3 +128,11 @@ def test_tgi_compat_with_a_formatter(tiny_model, tiny_server):
     parameters = ENDLESS | {"max_new_tokens": 30, "details": True}
     tgi = answer(tiny_server, "/generate", inputs="Hi", parameters=parameters)
     assert whole == tgi | {"details": tgi["details"] | {"inputs": "Hi"}}
+
+
+def test_a_default_length_gives_way_to_the_room_that_is_left(llama_server):
+    parameters = ENDLESS | {"details": True}
+    whole = answer(llama_server, "/invocations", inputs="a" * 4095, parameters=parameters)
+    assert whole["details"]["generated_tokens"] == 1
+    usage = answer(llama_server, "/v1/completions", prompt="a" * 4093, ignore_eos=True)["usage"]
+    assert usage["completion_tokens"] == 3

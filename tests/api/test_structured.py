@@ -1,5 +1,6 @@
 """JSON schemas, JSON mode and regexes."""
 
+import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 from huggingface_hub import InferenceClient
 
 from lockstep_client import Client
-from tests.api.calls import answer, post
+from tests.api.calls import Outcomes, answer, post, send_only, wait_for_gauge
 from tests.support.checkpoints import build_checkpoint
 from tests.support.jobs import make_job, run_job
 from tests.support.server import Server
@@ -135,3 +136,44 @@ def test_the_promise_holds_with_speculation_preemption_and_a_crash(
             assert loaded.result() == alone * 2
         assert server.metric("lockstep_preemptions_total") > 0
         assert server.metric("lockstep_shard_restarts_total") == 1
+
+
+def test_properties_without_a_type_mean_an_object_with_just_those_keys(real_server):
+    properties = {"place": {"type": "string"}, "seen": {"items": {"enum": ["cat"]}, "maxItems": 2}}
+    grammar = {"type": "json", "value": {"properties": properties, "required": list(properties)}}
+    parameters = {"grammar": grammar, "max_new_tokens": 80}
+    reply = answer(
+        real_server, "/generate", inputs="I saw a cat in the park.", parameters=parameters
+    )
+    found = json.loads(reply["generated_text"])
+    assert (list(found), type(found["seen"])) == (["place", "seen"], list)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [{"properties": {key: {"const": 1}}, "required": [key]} for key in "ab"]},
+        {"properties": {"a": {"const": 1}}, "required": ["a", "b"], "maxProperties": 2},
+        {"properties": {"properties": {"const": {"items": 1}}}, "required": ["properties"]},
+    ],
+)
+def test_a_schema_is_not_tightened_beyond_what_it_requires(tiny_server, schema):
+    # Quotes and closing braces are favoured, so that the output ends.
+    fields = {"prompt": "a", "temperature": 0, "max_tokens": 60, "logit_bias": {"1": 30, "92": 50}}
+    (choice,) = answer(tiny_server, "/v1/completions", **fields, guided_json=schema)["choices"]
+    jsonschema.validate(json.loads(choice["text"]), schema)
+
+
+def test_costly_grammars_do_not_hold_up_the_compiling_of_others(tiny_server):
+    outcomes = Outcomes(tiny_server)
+    with contextlib.ExitStack() as clients:
+        for number in range(12):
+            costly = f"{number}(?i)" + r"\p{L}" * 20_000
+            clients.enter_context(
+                send_only(tiny_server, "/v1/completions", prompt="a", guided_regex=costly)
+            )
+        wait_for_gauge(tiny_server, "lockstep_requests_open", 12)
+        answer(tiny_server, "/v1/completions", prompt="a", guided_regex="a new one")
+    ended = outcomes.settled()
+    assert ended["success"] == 1
+    assert ended["cancelled"] > 8

@@ -68,6 +68,7 @@ def test_a_sampled_request_is_told_its_seed(tiny_server, ask):
 
     greedy, sampled = details(), details(**ask)
     assert greedy["seed"] is None
+    assert details(top_k=0, top_p=1) == greedy
     assert details(**ask, seed=sampled["seed"]) == sampled
     assert details(**ask, seed=1)["tokens"] != greedy["tokens"]
 

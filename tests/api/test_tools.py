@@ -178,3 +178,11 @@ def test_the_reader_finds_the_calls_however_the_text_is_cut(format, prose, calls
         name, arguments = found.get(part.number, ("", ""))
         found[part.number] = (name + part.name, arguments + part.arguments)
     assert ("".join(content for content, _ in read), list(found.values())) == (prose, calls)
+
+
+@pytest.mark.parametrize(("strict", "status"), [(False, 200), (True, 400)])
+def test_only_a_strict_tool_is_refused_for_a_look_around(hermes_server, strict, status):
+    parameters = {"properties": {"email": {"type": "string", "pattern": r"^(?!\.)\w+@\w+$"}}}
+    tools = [{"function": {"name": "a", "parameters": parameters, "strict": strict}}]
+    response = post(hermes_server, "/invocations", messages=ASK, tools=tools, max_tokens=1)
+    assert response.status_code == status

@@ -57,7 +57,7 @@ def test_it_plans_70b_on_four_devices_from_the_config_alone(llama_70b):
     assert int(tokens) * 80 / 2**20 == pytest.approx(float(pool), abs=0.05)
 
     status, text = check(llama_70b, "--devices", 4, "--device-memory", "80GB", "--num-shard", 2)
-    assert (status, "leaves 2 of the 4 GPUs unused" in text) == (0, True)
+    assert (status, "leaves 2 of the 4 devices unused" in text) == (0, True)
     status, text = check(llama_70b, "--devices", 4, "--device-memory", "24GB")
     assert (status, "does not fit in memory" in text) == (1, True)
 

@@ -203,6 +203,10 @@ def test_a_store_of_folders(tmp_path):
     with pytest.raises(LaunchError, match=r"several models \('large', 'small'\)"):
         model()
     assert model("--draft-model", "small") == str(tmp_path / "large")
+    (tmp_path / "large/serving.properties").write_text(
+        'option.speculative_config={"model": "../small"}'
+    )
+    assert model() == str(tmp_path / "large")
 
 
 def test_a_lone_zip_is_unpacked(tmp_path, tiny_model):
@@ -221,6 +225,8 @@ def test_a_lone_zip_is_unpacked(tmp_path, tiny_model):
 def test_a_named_folder_may_only_point_to_the_model(tmp_path):
     (tmp_path / "model.py").touch()
     assert "has model.py" in read_choices(["--model-id", str(tmp_path)], {}).warnings[0]
+    with pytest.raises(LaunchError, match=r"has model\.py"):
+        read_choices([], {"HF_MODEL_ID": str(tmp_path)})
     (tmp_path / "model.py").unlink()
     (tmp_path / "serving.properties").write_text("option.model_id=a/b")
     assert read_choices(["--model-id", str(tmp_path)], {})[s.MODEL_ID] == "a/b"

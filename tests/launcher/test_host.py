@@ -2,11 +2,9 @@
 
 import os
 
-import pytest
-
 from lockstep_launcher import cgroups
 from lockstep_launcher.cgroups import MemoryLimit
-from lockstep_launcher.host import Core, count_gpus, read_cores, read_host
+from lockstep_launcher.host import Core, read_cores, read_host
 
 MIB, GIB = 1 << 20, 1 << 30
 UNLIMITED_V1 = 9223372036854771712
@@ -68,7 +66,7 @@ def test_cgroup_v1_container_sees_its_group_at_the_mount_point(tmp_path):
         "sys/fs/cgroup/memory/memory.limit_in_bytes": 64 * MIB,
         "sys/fs/cgroup/memory/memory.stat": f"rss 1\nshmem 1\ntotal_rss {MIB}\ntotal_shmem 0",
     }
-    host = read_host({}, tree(tmp_path, files))
+    host = read_host(None, tree(tmp_path, files))
     assert host.cpu_quota == 2
     assert host.memory_limit == MemoryLimit(64 * MIB, used=MIB)
 
@@ -91,7 +89,7 @@ def test_cgroup_v1_without_limits(tmp_path):
         "sys/fs/cgroup/cpu,cpuacct/user/cpu.cfs_period_us": 100000,
         "sys/fs/cgroup/memory/user/memory.limit_in_bytes": UNLIMITED_V1,
     }
-    host = read_host({}, tree(tmp_path, files))
+    host = read_host(None, tree(tmp_path, files))
     assert (host.cpu_quota, host.memory_limit) == (None, None)
 
 
@@ -113,24 +111,7 @@ def test_numa_nodes_and_hyperthreads(tmp_path):
 
 def test_a_system_without_proc_sys_or_affinity(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
-    host = read_host({}, tmp_path)
+    host = read_host(None, tmp_path)
     assert host.usable_cores == len(host.cores) == os.cpu_count()
-    assert (host.can_pin, host.memory_limit, host.gpus) == (False, None, 0)
+    assert (host.can_pin, host.memory_limit) == (False, None)
     assert host.available_memory > 0
-
-
-@pytest.mark.parametrize(
-    ("environ", "gpus"),
-    [
-        ({}, 3),
-        ({"NVIDIA_VISIBLE_DEVICES": "all"}, 3),
-        ({"NVIDIA_VISIBLE_DEVICES": "none"}, 0),
-        ({"NVIDIA_VISIBLE_DEVICES": "GPU-ab,GPU-cd"}, 2),
-        ({"NVIDIA_VISIBLE_DEVICES": "all", "CUDA_VISIBLE_DEVICES": "2, 0"}, 2),
-        ({"CUDA_VISIBLE_DEVICES": "0,-1,1"}, 1),
-        ({"CUDA_VISIBLE_DEVICES": ""}, 0),
-    ],
-)
-def test_visible_gpus(tmp_path, environ, gpus):
-    tree(tmp_path / "dev", dict.fromkeys(["nvidia0", "nvidia1", "nvidia7", "nvidiactl"], ""))
-    assert count_gpus(tmp_path, environ) == gpus

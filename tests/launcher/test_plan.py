@@ -98,7 +98,8 @@ def test_defaults():
 def test_every_field_of_the_message_is_filled():
     settings, _ = plan("--allow-untrained-model", "--json-output", "--otlp-endpoint=a", draft=SMALL)
     for message in (settings, settings.capacity, settings.limits.max_total_tokens):
-        assert [field for field, _ in message.ListFields()] == list(message.DESCRIPTOR.fields)
+        filled = {field.name for field, _ in message.ListFields()}
+        assert set(message.DESCRIPTOR.fields_by_name) - filled <= {"devices"}
 
 
 def test_capacity():
@@ -250,12 +251,11 @@ def test_threads_that_outnumber_the_cores_share_them(flags, caplog):
     assert "will share the 4 cores" in caplog.text
 
 
-def test_one_shard_for_each_gpu_with_a_warning(caplog):
-    assert plan(host=machine(gpus=3))[0].num_shard == 3
-    assert "Found 3 GPUs" in caplog.text
-    assert "run on the CPU" in caplog.text
-
-
 def test_the_default_shard_count_is_never_refused():
     assert plan(host=machine(nodes=16))[0].num_shard == 9
     assert plan(host=machine(nodes=16), draft=replace(SMALL, num_heads=3))[0].num_shard == 3
+
+
+def test_a_limit_from_lmi_is_raised_by_lmis_key():
+    limits = plan(OPTION_MAX_MODEL_LEN="100")[0].limits
+    assert "--max-total-tokens (or OPTION_MAX_MODEL_LEN)" in limits.max_input_tokens.remedy

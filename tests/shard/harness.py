@@ -7,7 +7,6 @@ import torch
 
 from lockstep_proto.settings_pb2 import Capacity, Model, Settings
 from lockstep_proto.shard_pb2 import Sampling, SequenceStart, Step, Work
-from lockstep_shard.backends.cpu.backend import CpuBackend, choose_kernels
 from lockstep_shard.startup import load_shard
 
 CAPACITY = Capacity(
@@ -25,6 +24,9 @@ def sampling(**fields):
 
 
 def cpu_backend(dtype="bfloat16", kernels="auto", threads=1, peers=None):
+    # Not at the top, since the accelerators' tests run without the compiled kernels too.
+    from lockstep_shard.backends.cpu.backend import CpuBackend, choose_kernels
+
     dtype = getattr(torch, dtype)
     return CpuBackend(dtype, choose_kernels(kernels, dtype), threads, False, peers)
 
@@ -34,15 +36,19 @@ def random_tokens(count, seed=0):
 
 
 class Harness:
-    def __init__(self, model, *, draft=None, dtype="bfloat16", **backend):
+    def __init__(
+        self, model, *, draft=None, dtype="bfloat16", backend=None, rank=0, num_shard=1, **cpu
+    ):
         settings = Settings(
             model=Model(path=str(model)),
             draft_model=draft and Model(path=str(draft)),
             dtype=dtype,
-            num_shard=1,
+            num_shard=num_shard,
             capacity=CAPACITY,
         )
-        self.runner, self.info, _ = load_shard(cpu_backend(dtype, **backend), settings, 0)
+        self.runner, self.info, *_ = load_shard(
+            backend or cpu_backend(dtype, **cpu), settings, rank
+        )
         self.drafted = self.accepted = 0
         self._ids = itertools.count()
 

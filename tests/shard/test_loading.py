@@ -14,6 +14,7 @@ from transformers import ROPE_INIT_FUNCTIONS, LlamaConfig
 
 from lockstep_shard.config import ModelConfig, ModelError, read_config
 from lockstep_shard.footprint import page_bytes, weight_bytes
+from lockstep_shard.reader import CheckpointReader
 from lockstep_shard.rope import rope_table
 from lockstep_shard.split import split_model
 from lockstep_shard.weights import Weights
@@ -29,7 +30,9 @@ def config_of(folder, **fields):
 def load(folder, num_shard=1, dtype="bfloat16"):
     config = read_config(folder)
     slices = split_model(config, num_shard)
-    return [Weights(cpu_backend(dtype), config, slices, rank, folder) for rank in range(num_shard)]
+    backend = cpu_backend(dtype)
+    readers = (CheckpointReader(folder, backend.dtype) for _ in slices)
+    return [Weights(backend, config, slices, *pair) for pair in enumerate(readers)]
 
 
 def digest(folder, num_shard=1):

@@ -99,7 +99,8 @@ def test_instruction_sets_and_threads_change_no_bit(tiny_model, dtype):
 def test_stale_values_in_the_pool_change_no_bit(tiny_model, dtype, stale):
     shard = Harness(tiny_model, dtype=dtype)
     clean = shard.generate([PROMPT[:33]], 40, chunk=5)
-    shard.runner.target.model.cache.fill_(stale)
+    for layer in shard.runner.target.model.cache:
+        layer.fill_(stale)
     assert shard.generate([PROMPT[:33]], 40, chunk=5) == clean
 
 
@@ -150,7 +151,7 @@ def test_pages_are_compared_bit_for_bit(shard):
     ]
     pairs = [PagePair(first=first, second=second) for first, second in [(0, 2), (1, 3), (0, 1)]]
     assert shard.runner.run(Step(work=work, compare=pairs)).pages_equal == [True, True, False]
-    shard.runner.target.model.cache.view(torch.int16)[-1, 3].view(-1)[-1] ^= 1
+    shard.runner.target.model.cache[-1].view(torch.int16)[3].view(-1)[-1] ^= 1
     assert shard.runner.run(Step(compare=pairs)).pages_equal == [True, False, False]
 
 

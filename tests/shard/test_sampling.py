@@ -20,7 +20,7 @@ def draw(logits, samplings, tokens=(0,), prompt_length=1, **fields):
     rows = BACKEND.buffer(len(samplings), len(logits), torch.float32).copy_(torch.tensor(logits))
     tokens = np.array(tokens, np.int32)
     draws = [Draw(BACKEND.sampler(each, prompt_length), tokens, **fields) for each in samplings]
-    return BACKEND.sample(rows, draws)
+    return BACKEND.sample(rows, draws)()
 
 
 def counts(logits, draws=4000, **fields):

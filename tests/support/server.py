@@ -29,10 +29,13 @@ def wait_until(condition, what, seconds=180):
 class Server:
     """A server on free loopback ports. As a context manager, it is ready inside the block."""
 
-    def __init__(self, model, *flags, env=None, program=LOCKSTEP, cwd=None):
+    ready_seconds = 180
+
+    def __init__(self, model, *flags, env=None, program=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile("w", prefix="lockstep-test-")  # noqa: SIM115
         # A later flag overrides an earlier one.
-        command = [program] if program == TGI_LAUNCHER else [program, "serve"]
+        command = [program] if program else [sys.executable, "-m", "lockstep_launcher"]
+        command += [] if program == TGI_LAUNCHER else ["serve"]
         command += ["--model-id", model] if model else []
         command += ["--hostname", "127.0.0.1", "--port", 0, "--grpc-port", 0, *flags]
         self.process = subprocess.Popen(
@@ -63,7 +66,9 @@ class Server:
             # In a JSON log, the summary's line breaks are escaped.
             return re.search(r"HTTP +(https?://[^\s\\]+).*?gRPC +([^\s\\]+)[\s\\]", self.log, re.S)
 
-        self.url, self.grpc_address = wait_until(summary, "the server's summary").groups()
+        self.url, self.grpc_address = wait_until(
+            summary, "the server's summary", self.ready_seconds
+        ).groups()
         return self
 
     @property

@@ -52,9 +52,21 @@ def _speculative_config(text: str) -> Texts:
     return texts
 
 
+def _graphs(on: bool) -> Texts:
+    return {s.CUDA_GRAPHS: s.CUDA_GRAPHS.default_text if on else "0"}
+
+
+def draft_named_in(properties: Mapping[str, str]) -> str:
+    source = Source()
+    read_properties(source, properties, "")
+    return given.text if (given := source.text_of(s.DRAFT_MODEL)) else ""
+
+
 def _entry_point(text: str) -> Texts:
     if not text.startswith("djl_python."):
         raise ValueError(OWN_CODE)
+    if any(word in text for word in ("diffusion", "embedding", "sklearn", "xgboost", "resnet")):
+        raise ValueError("Lockstep has no task but text generation")
     return {}
 
 
@@ -62,20 +74,21 @@ def _address(text: str) -> Texts:
     address = urlsplit(text)
     if address.scheme != "http" or not address.hostname or address.port is None:
         raise ValueError("it must be like http://0.0.0.0:8080. For TLS, add --tls-cert to that")
-    host = "127.0.0.1" if address.hostname == "localhost" else address.hostname
-    return {s.HOSTNAME: host, s.PORT: str(address.port)}
+    return {s.HOSTNAME: address.hostname, s.PORT: str(address.port)}
 
 
 _ONE_ENGINE = Idle("there is one engine, and it always batches continuously")
 _ONE_COPY = Idle("a server runs one copy of the model; run more servers for more")
-_NO_COMPILER = Idle("no Neuron graphs are compiled")
+_NO_COMPILER = Idle("Lockstep's Neuron graphs have shapes of their own")
+_THEIR_GRAPHS = Idle("LMI's compiled graphs cannot be used; --compile-cache keeps Lockstep's")
 _DRAFT_SPLIT = Idle("the draft model is split over the model's own shards")
 _NGRAM_SIZES = Idle("n-gram drafts follow the longest repeat of 2 to 8 tokens")
 _LORA_LIMIT = Idle("no adapters are loaded")
-_GRAPHS = Idle("the shards run on the CPU")
 _TASK = Lacking("task but text generation", ("text-generation",))
 _PIPELINE = Lacking("pipeline parallelism", ("1",))
-_ENTRY_POINT = Translated("A built-in djl_python handler is accepted, and no other.", _entry_point)
+_ENTRY_POINT = Translated(
+    "A built-in djl_python handler for text is accepted, and no other.", _entry_point
+)
 _DRAFT = Translated("Sets --draft-model; [ngram] turns on n-gram drafts.", _draft)
 
 # After "option." in serving.properties, or "OPTION_" in the environment. The later of two wins.
@@ -99,6 +112,9 @@ OPTIONS: dict[str, Rule] = {
     "served_model_name": s.SERVED_MODEL_NAME,
     "model_loading_timeout": s.LOAD_TIMEOUT,
     "predict_timeout": s.FREEZE_TIMEOUT,
+    "enforce_eager": Translated(
+        "If true, turns --cuda-graphs off.", lambda text: _graphs(not SWITCH(text))
+    ),
     "async_mode": Translated(
         "Sets --dialect to lmi-async or lmi.",
         lambda text: {s.DIALECT: "lmi-async" if SWITCH(text) else "lmi"},
@@ -121,7 +137,6 @@ OPTIONS: dict[str, Rule] = {
     "parallel_loading": Idle("the shards always load side by side"),
     "enable_streaming": Idle("each request says whether it streams"),
     "enable_chunked_prefill": CHUNKED,
-    "enforce_eager": _GRAPHS,
     "max_loras": _LORA_LIMIT,
     "max_lora_rank": _LORA_LIMIT,
     "draft_model_tp_size": _DRAFT_SPLIT,
@@ -130,8 +145,8 @@ OPTIONS: dict[str, Rule] = {
     "ngram_prompt_lookup_max": _NGRAM_SIZES,
     "record_acceptance_rate": Idle("the acceptance rate is always in the log and the metrics"),
     "context_length_estimate": _NO_COMPILER,
-    "compiled_graph_path": _NO_COMPILER,
-    "draft_model_compiled_path": _NO_COMPILER,
+    "compiled_graph_path": _THEIR_GRAPHS,
+    "draft_model_compiled_path": _THEIR_GRAPHS,
     "neuron_optimize_level": _NO_COMPILER,
     "group_query_attention": Idle("each shard holds the KV heads that its query heads read"),
 }
@@ -160,7 +175,12 @@ ALIASES: dict[str, Rule] = {
     "PIPELINE_PARALLEL_DEGREE": _PIPELINE,
 }
 # These say nothing about the dialect, since people set them for TGI too.
-NEUTRAL_ALIASES: dict[str, Rule] = {"HF_TASK": _TASK, "ENABLE_CUDA_GRAPHS": _GRAPHS}
+NEUTRAL_ALIASES: dict[str, Rule] = {
+    "HF_TASK": _TASK,
+    "ENABLE_CUDA_GRAPHS": Translated(
+        "If false, turns --cuda-graphs off.", lambda text: _graphs(SWITCH(text))
+    ),
+}
 # The platform's word beats the file's.
 SAGEMAKER: dict[str, Rule] = {
     "SAGEMAKER_BIND_TO_PORT": s.PORT,
@@ -181,6 +201,7 @@ NEAR_MISSES = {
     "TENSOR_PARALLEL_SIZE": "tensor_parallel_degree",
     **{name.upper(): name for name in OPTIONS if name.count("_") > 1},
     **{name.upper(): name for name in ("rolling_batch", "n_positions", "speculative_length")},
+    **{name.upper(): name for name in ("enable_lora", "quantization", "enforce_eager")},
 }
 
 

@@ -30,7 +30,6 @@ FLAGS: dict[str, Rule] = {
     "validation-workers": Idle("prompts are tokenized on one thread for each range of sizes"),
     "waiting-served-ratio": CHUNKED,
     "max-waiting-tokens": CHUNKED,
-    "cuda-graphs": Idle("the shards run on the CPU"),
     "prometheus-port": Idle("/metrics is on the HTTP port"),
     "shard-uds-path": _PRIVATE,
     "master-addr": _PRIVATE,

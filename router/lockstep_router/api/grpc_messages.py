@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lockstep_proto import VERSION
 from lockstep_proto.v1 import lockstep_pb2 as pb
 from lockstep_router.engine.request import FinishReason
 from lockstep_router.errors import InvalidRequest
@@ -20,7 +21,7 @@ from lockstep_router.request import (
     choose_tools,
 )
 from lockstep_router.schemas import read_schema
-from lockstep_router.service import VERSION, Service
+from lockstep_router.service import Service
 from lockstep_router.tokenizer import Spans
 from lockstep_router.validation import check_bias_count, check_message_count, check_tool_count
 from lockstep_router.vocabulary import Vocabulary

@@ -87,7 +87,9 @@ class RollingCall(Call):
         if self.streams and len(self._inputs) > 1:
             raise InvalidRequest("A list of inputs cannot be streamed.")
         samples = given.temperature is not None if given.do_sample is None else given.do_sample
-        self.request = given.request_for(self._inputs, samples=samples, length=DEFAULT_NEW_TOKENS)
+        self.request = given.request_for(
+            self._inputs, samples=samples, default_new_tokens=DEFAULT_NEW_TOKENS
+        )
         self._vocabulary = incoming.service.vocabulary
         self._like_tgi = incoming.service.settings.api.tgi_compat
         self._as_list = self._like_tgi or isinstance(fields.inputs, list)

@@ -102,10 +102,10 @@ class ChatCall(OpenAiCall):
         self._legacy = bool(fields.functions)
         parallel = fields.parallel_tool_calls and not self._legacy
         tool_choice, self._named = read_choice(fields.tool_choice, chat.tools, parallel=parallel)
-        length = self.DEFAULT_MAX_TOKENS if fields.max_tokens is None else fields.max_tokens
         request = fields.request(
             prompts=[chat],
-            max_new_tokens=length,
+            max_new_tokens=fields.max_tokens,
+            default_new_tokens=self.DEFAULT_MAX_TOKENS,
             top_logprobs=fields.top_logprobs,
             tool_choice=tool_choice,
         )

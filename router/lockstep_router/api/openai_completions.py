@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, cast
 from lockstep_router.api.call import Incoming
 from lockstep_router.api.fields import Array, expecting, read_fields
 from lockstep_router.api.openai import OpenAiCall, OpenAiFields, spell
+from lockstep_router.errors import InvalidRequest
 from lockstep_router.request import Json, Output, Token
 
 
@@ -19,7 +20,7 @@ class CompletionFields(OpenAiFields):
         str | Array[int] | Array[str] | Array[Array[int]],
         expecting("a string, a list of token ids, or a list of either kind"),
     ]
-    max_tokens: int = 16
+    max_tokens: int | None = None
     echo: bool = False
     logprobs: int | None = None
 
@@ -37,12 +38,15 @@ class CompletionCall(OpenAiCall):
 
     def __init__(self, incoming: Incoming) -> None:
         fields = read_fields(CompletionFields, incoming.content)
+        if fields.echo and fields.truncate is not None:
+            raise InvalidRequest("echo cannot go with truncate. Cut the prompt before sending it.")
         self._prompts = fields.prompts()
         self._echo = fields.echo
         self._logprobs = fields.logprobs is not None
         request = fields.request(
             prompts=self._prompts,
             max_new_tokens=fields.max_tokens,
+            default_new_tokens=16,
             top_logprobs=fields.logprobs or 0,
             # Only a request that scores its prompt may ask for no new tokens.
             prompt_logprobs=fields.echo and (self._logprobs or fields.max_tokens == 0),

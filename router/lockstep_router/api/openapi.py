@@ -3,10 +3,10 @@
 import jinja2
 from pydantic.json_schema import models_json_schema
 
+from lockstep_proto import VERSION
 from lockstep_router.api.fields import Fields
 from lockstep_router.api.routes import Route
 from lockstep_router.request import Json
-from lockstep_router.service import VERSION
 
 _SCHEMAS = "#/components/schemas/"
 # It loads nothing from elsewhere, since servers often have no way out.

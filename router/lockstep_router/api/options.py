@@ -117,7 +117,9 @@ class Options(Fields):
         ]
         if self.guided_json is not None:
             asked.append(read_schema("guided_json", self.guided_json))
-        if self.guided_choice is not None:
+        if self.guided_choice == []:
+            raise InvalidRequest("guided_choice has no text to choose.")
+        if self.guided_choice:
             escaped = (
                 re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", each) for each in self.guided_choice
             )

@@ -1,7 +1,7 @@
 """The `parameters` object, which TGI and LMI share."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from lockstep_router.api.fields import Fields, read_fields, renamed
 from lockstep_router.api.options import Options
@@ -24,17 +24,19 @@ class Parameters(Options):
     top_n_tokens: int = 0
     stream: bool | None = None
 
-    def request_for(self, prompts: Sequence[str], *, samples: bool, length: int | None) -> Request:
+    def request_for(self, prompts: Sequence[str], *, samples: bool, **own: Any) -> Request:
         """An answer has room for one text, so `n` asks for the best of so many too."""
         temperature = 1.0 if self.temperature is None else self.temperature
+        if self.best_of is not None and self.n > self.best_of:
+            raise InvalidRequest(f"best_of must be at least {self.n}, but is {self.best_of}.")
         return self.request(
             prompts=prompts,
             num_choices=min(self.n, 1),
             best_of=self.n if self.best_of is None else self.best_of,
-            max_new_tokens=length if self.max_new_tokens is None else self.max_new_tokens,
             temperature=temperature if samples else 0.0,
             top_logprobs=self.top_n_tokens,
             prompt_logprobs=self.decoder_input_details,
+            **{"max_new_tokens": self.max_new_tokens} | own,
         )
 
 

@@ -41,9 +41,10 @@ class GenerateFields(Fields):
         given = self.parameters
         if len({given.max_new_tokens, self.max_tokens} - {None}) > 1:
             raise InvalidRequest("max_new_tokens and max_tokens differ. Give only one.")
-        filters = {"top_k", "top_p", "typical_p", "min_p"} & given.model_fields_set
+        filters = given.top_k > 0 or given.min_p > 0 or min(given.top_p, given.typical_p) < 1
         samples = bool(given.do_sample or given.temperature not in (None, 1) or filters)
-        return given.request_for([self.inputs], samples=samples, length=self.max_tokens)
+        length = given.max_new_tokens if self.max_tokens is None else self.max_tokens
+        return given.request_for([self.inputs], samples=samples, max_new_tokens=length)
 
 
 class GenerateCall(Call):

@@ -4,6 +4,7 @@ import contextlib
 
 import orjson
 
+from lockstep_proto import VERSION
 from lockstep_router.admission import Ticket
 from lockstep_router.api.call import Incoming, Query
 from lockstep_router.api.fields import Array, Fields, read_fields
@@ -13,7 +14,7 @@ from lockstep_router.errors import InvalidRequest, explain
 from lockstep_router.generation import ranked
 from lockstep_router.lanes import LANE_SIZES
 from lockstep_router.request import Json
-from lockstep_router.service import VERSION, Service
+from lockstep_router.service import Service
 from lockstep_router.tokenizer import Spans
 
 
@@ -97,6 +98,7 @@ def info(service: Service) -> Json:
         "router": "lockstep",
         "version": VERSION,
         "fingerprint": service.engine.fingerprint or None,
+        "backend": settings.backend,
         "dtype": settings.dtype,
         "vocab_size": settings.model.vocab_size,
         "num_shard": settings.num_shard,

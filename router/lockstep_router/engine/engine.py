@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,7 @@ from lockstep_router.engine.group import BrokenStream, ShardGroup, connect
 from lockstep_router.engine.job import Job
 from lockstep_router.engine.masker import Masker
 from lockstep_router.engine.metrics import Metrics
+from lockstep_router.engine.pages import PagePool
 from lockstep_router.engine.quarantine import CRASHES_TO_FAIL
 from lockstep_router.engine.request import TokenRequest, Update
 from lockstep_router.engine.scheduler import Scheduler
@@ -62,7 +64,10 @@ class Engine:
         self._scheduler = Scheduler(settings)
         self._metrics = Metrics(registry, self._scheduler)
         self._masker = Masker(settings.speculate, self._on_masks)
-        self._auditor = Auditor(settings, self._scheduler, self._metrics, probe, self._run_checks)
+        self._new_auditor = functools.partial(
+            Auditor, settings, self._scheduler, self._metrics, probe, self._run_checks
+        )
+        self._auditor = self._new_auditor()
         self._streams: dict[Job, TokenStream] = {}
         # Each group that came up, with the event of its going down.
         self._groups: asyncio.Queue[tuple[GroupUp, asyncio.Event]] = asyncio.Queue()
@@ -93,6 +98,11 @@ class Engine:
                     self._tell_launcher(FromRouter(restart=restart))
 
     def group_up(self, group: GroupUp) -> None:
+        if group.HasField("settings"):
+            # No request has been taken yet. The APIs hold the same message, and see the new limits.
+            self._settings.CopyFrom(group.settings)
+            self._scheduler.batch.pool = PagePool(group.settings.capacity.num_pages)
+            self._auditor = self._new_auditor()
         self._down.set()
         self._down = asyncio.Event()
         self._count_lost_epochs(group.epoch)

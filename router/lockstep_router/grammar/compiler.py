@@ -1,6 +1,7 @@
 """From a request's schema, regex or tools to guides, away from the event loop."""
 
 import asyncio
+import hashlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,11 @@ from lockstep_router.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-THREADS = 8
+THREADS = 4
+# A grammar that takes longer to compile shares one thread with its like.
+CHEAP_SECONDS = 0.1
+MAX_SECONDS = 3
+REMEMBERED = 4096
 # A state takes 1 to 2 KB.
 MAX_LEXER_STATES = 50_000
 
@@ -23,7 +28,11 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
         self._format = tokenizer.tool_format
         self._ids = Ids(settings.model.vocab_size, tokenizer.eos_token_ids)
-        self._threads = ThreadPoolExecutor(THREADS, "grammars")
+        self._quick = ThreadPoolExecutor(THREADS, "grammars")
+        self._trials = ThreadPoolExecutor(THREADS, "new grammars")
+        self._slow = ThreadPoolExecutor(1, "costly grammars")
+        # By digest, oldest first.
+        self._is_cheap: dict[bytes, bool] = {}
         self._tokenizer: LLTokenizer | None = None
         if settings.api.refuse_grammars:
             return
@@ -43,22 +52,33 @@ class Compiler:
         }
 
     async def guides(self, request: Request, count: int) -> list[Guide]:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._compile, request, count)
+        """If the caller is cancelled, what has not started is dropped."""
+        run = asyncio.get_running_loop().run_in_executor
+        grammar = await run(self._quick, self._write, request)
+        digest = hashlib.blake2b(grammar.encode()).digest()
+        if digest not in self._is_cheap:
+            self._is_cheap[digest] = await run(self._trials, trial.survives, grammar, CHEAP_SECONDS)
+            if len(self._is_cheap) > REMEMBERED:
+                del self._is_cheap[next(iter(self._is_cheap))]
+        if self._is_cheap.get(digest):
+            return await run(self._quick, self._compile, grammar, count)
+        if not await run(self._slow, trial.survives, grammar, MAX_SECONDS):
+            raise refusal(
+                f"compiling takes more than {MAX_SECONDS} seconds, too much memory, or too long a "
+                "chain of references"
+            )
+        return await run(self._slow, self._compile, grammar, count)
 
-    def _compile(self, request: Request, count: int) -> list[Guide]:
+    def _write(self, request: Request) -> str:
         if self._tokenizer is None:
             raise refusal("llguidance cannot read this model's tokenizer")
         if choice := request.tool_choice:
-            grammar = lark.for_tools(choice, request.grammar, self._format, self._tokens_by_id)
-        else:
-            assert request.grammar is not None
-            grammar = lark.for_text(request.grammar)
-        if not trial.survives(grammar):
-            raise refusal(
-                f"compiling takes more than {trial.CPU_SECONDS} seconds, too much memory, or too "
-                "long a chain of references"
-            )
+            return lark.for_tools(choice, request.grammar, self._format, self._tokens_by_id)
+        assert request.grammar is not None
+        return lark.for_text(request.grammar)
+
+    def _compile(self, grammar: str, count: int) -> list[Guide]:
+        assert self._tokenizer
         limits = LLParserLimits(max_lexer_states=MAX_LEXER_STATES, verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         return [Guide(matcher.deep_copy(), self._ids) for _ in range(count)]

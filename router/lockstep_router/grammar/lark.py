@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from llguidance import regex_to_lark
 
 from lockstep_router.errors import InvalidRequest
+from lockstep_router.grammar.tighten import tightened
 from lockstep_router.request import Json, Tool, ToolChoice
 from lockstep_router.tools.formats import ToolFormat
 
@@ -67,6 +68,8 @@ def _text_then_calls(format: ToolFormat, tokens: Mapping[str, int]) -> dict[str,
 
 
 def _text(grammar: Json | str) -> str:
+    if isinstance(grammar, str) and (len(grammar) - len(grammar.rstrip("\\"))) % 2:
+        raise InvalidRequest("The regex ends with a lone backslash.")
     # With 'd', a digit is 0 to 9, and not one of any script.
     return f"/{regex_to_lark(grammar, 'd')}/" if isinstance(grammar, str) else _json(grammar)
 
@@ -81,7 +84,7 @@ def _arguments(tool: Tool) -> str:
 def _json(schema: Json, *, lenient: bool = False) -> str:
     # These replace any options in the client's schema, which could turn enforcement off.
     options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+    return f"%json {json.dumps(tightened(schema, lenient=lenient) | {'x-guidance': options})}"
 
 
 def _literal(text: str) -> str:

@@ -4,29 +4,26 @@ llguidance can overflow its stack, as on a long chain of $refs, and a thread can
 """
 
 import contextlib
-import functools
 import os
 import resource
+import signal
 import subprocess
 import sys
 import threading
 
-CPU_SECONDS = 3
 MEMORY_BYTES = 1 << 30
 STACK_BYTES = 4 << 20
 
 
-@functools.lru_cache(maxsize=128)
-def survives(grammar: str) -> bool:
+def survives(grammar: str, cpu_seconds: float) -> bool:
     """Blocks. Whether the grammar is valid is for the real compilation to say."""
-    command = [sys.executable, "-P", __file__]
+    command = [sys.executable, "-P", __file__, str(cpu_seconds)]
     return subprocess.run(command, input=grammar.encode(), capture_output=True).returncode == 0
 
 
 def _main() -> None:
     os.nice(10)
-    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_CPU: CPU_SECONDS}
-    for kind, limit in (limits | {resource.RLIMIT_AS: MEMORY_BYTES}).items():
+    for kind, limit in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, MEMORY_BYTES)):
         # macOS refuses a limit on memory.
         with contextlib.suppress(ValueError):
             resource.setrlimit(kind, (limit, limit))
@@ -34,6 +31,8 @@ def _main() -> None:
 
     threading.stack_size(STACK_BYTES)
     grammar = sys.stdin.buffer.read().decode()
+    # The signal ends the process.
+    signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
     threading.Thread(target=LLMatcher.validate_grammar, args=[grammar]).start()
 
 

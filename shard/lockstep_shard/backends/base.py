@@ -6,7 +6,7 @@ shard holds, or on the threads.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -17,10 +17,15 @@ from lockstep_proto.shard_pb2 import Sampling, ScoredToken
 
 # Runs recorded ops on the first so many rows of their buffers.
 Replay = Callable[[int], None]
+# Waits for tokens that are being sampled.
+Pending = Callable[[], list[ScoredToken]]
 
 
 class Batch(NamedTuple):
-    """Where each row of a step stands, as int32. A sequence's rows are adjacent and in order."""
+    """Where each row of a step stands. A sequence's rows are adjacent and in order.
+
+    These, like all of an op's indices, are int32 on the host, and may change once a replay returns.
+    """
 
     positions: Tensor
     # For each row, where its sequence's page table starts in `pages`.
@@ -48,11 +53,19 @@ class Backend(Protocol):
     kernels: str
     # The 16-bit type of weights, linear inputs, K and V.
     dtype: torch.dtype
+    # Logits are computed, gathered and sampled for at most this many rows at a time.
+    logit_rows: int
 
     def progress(self) -> int:
         """Grows while ops run. Any thread may ask."""
 
     def waiting_for_peers(self) -> bool: ...
+
+    def warm_up_rows(self, most: int) -> list[int]:
+        """The sizes of step after which nothing is left to compile or capture."""
+
+    def constant(self, values: Tensor) -> Tensor:
+        """A copy of a host's tensor that ops can read."""
 
     def buffer(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Zeros. Ops take such a buffer, or a range of its columns."""
@@ -63,8 +76,11 @@ class Backend(Protocol):
     def write_columns(self, matrix: Tensor, first: int, values: Tensor, half: int | None) -> None:
         """Fills columns from values[columns, depth]. `half` is 0 for gate, 1 for up, else None."""
 
-    def kv_cache(self, layers: int, pages: int, heads: int, head_dim: int) -> Tensor:
-        """Indexed by [layer, page], and otherwise in the back end's layout."""
+    def kv_cache(self, layers: int, pages: int, heads: int, head_dim: int) -> list[Tensor]:
+        """One tensor for each layer, in the back end's layout."""
+
+    def pages_equal(self, cache: Sequence[Tensor], first: int, second: int) -> bool:
+        """Bit for bit, in every layer."""
 
     def record(self, ops: Callable[[], None]) -> Replay:
         """The ops below may be called only from `ops`, which must not read a tensor's values."""
@@ -115,5 +131,17 @@ class Backend(Protocol):
 
     def sampler(self, sampling: Sampling, prompt_length: int) -> object: ...
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[ScoredToken]:
-        """One draw for each of the first rows. Runs at once: it is not recorded."""
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Pending:
+        """One draw for each of the first rows. Starts at once: it is not recorded."""
+
+    def finish(self) -> None:
+        """Waits for all that has been started."""
+
+
+@runtime_checkable
+class MeasuresMemory(Backend, Protocol):
+    """A back end whose KV pool is sized by what its device has left."""
+
+    def spare_bytes(self) -> int: ...
+
+    def least_of_ranks(self, value: int) -> int: ...

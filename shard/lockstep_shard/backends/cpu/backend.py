@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from lockstep_proto.shard_pb2 import Sampling, ScoredToken
-from lockstep_shard.backends.base import Batch, Draw, Replay
+from lockstep_shard.backends.base import Batch, Draw, Pending, Replay
 from lockstep_shard.backends.cpu import _kernels
 from lockstep_shard.backends.cpu.collectives import Collectives
 from lockstep_shard.errors import ShardError
+from lockstep_shard.footprint import CPU_LOGIT_ROWS
 
 # Weights, K and V are stored in square blocks of this size, and buffers are padded to it.
 BLOCK = 32
@@ -20,6 +21,7 @@ BLOCK = 32
 
 class CpuBackend:
     name = "cpu"
+    logit_rows = CPU_LOGIT_ROWS
 
     def __init__(
         self,
@@ -40,6 +42,12 @@ class CpuBackend:
     def waiting_for_peers(self) -> bool:
         return self._peers is not None and self._peers.waiting()
 
+    def warm_up_rows(self, most: int) -> list[int]:
+        return []
+
+    def constant(self, values: Tensor) -> Tensor:
+        return values
+
     def buffer(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(rows, _blocks(width) * BLOCK, dtype=dtype)[:, :width]
 
@@ -56,8 +64,12 @@ class CpuBackend:
         assert (columns < len(matrix) * BLOCK).all()
         self._device.pack(matrix, columns, values.contiguous())
 
-    def kv_cache(self, layers: int, pages: int, heads: int, head_dim: int) -> Tensor:
-        return self._allocate(layers, pages, heads, 2, _blocks(head_dim), BLOCK * BLOCK)
+    def kv_cache(self, layers: int, pages: int, heads: int, head_dim: int) -> list[Tensor]:
+        return list(self._allocate(layers, pages, heads, 2, _blocks(head_dim), BLOCK * BLOCK))
+
+    def pages_equal(self, cache: Sequence[Tensor], first: int, second: int) -> bool:
+        layers = (layer.view(torch.int16) for layer in cache)
+        return all(torch.equal(layer[first], layer[second]) for layer in layers)
 
     def _allocate(self, *shape: int) -> Tensor:
         """Zeros that take memory only once written, in huge pages where the system has them."""
@@ -158,12 +170,16 @@ class CpuBackend:
             dict(sampling.logit_bias),
         )
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[ScoredToken]:
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Pending:
         assert len(draws) <= len(logits)
-        return [
+        scored = [
             ScoredToken(id=token, logprob=logprob, top_ids=top_ids, top_logprobs=top_logprobs)
             for token, logprob, top_ids, top_logprobs in self._device.sample(logits, draws)
         ]
+        return lambda: scored
+
+    def finish(self) -> None:
+        """Every op has finished when it returns."""
 
 
 def choose_kernels(wanted: str, dtype: torch.dtype) -> str:

@@ -1,6 +1,5 @@
 """The CPU back end's two transports. Both only copy bytes, so they give the same bits."""
 
-import datetime
 import mmap
 import os
 import sys
@@ -12,14 +11,14 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
+from torch.distributed import Store  # type: ignore[attr-defined]
 
+from lockstep_proto.control_pb2 import ShardStart
 from lockstep_shard.backends.cpu._kernels import Program, SharedMemoryGroup
+from lockstep_shard.backends.peers import init_group
 from lockstep_shard.errors import ShardError
 
 SHARED_MEMORY_BYTES = 4 << 20
-# Ranks may load at very different speeds. It is the launcher that notices a dead or frozen one.
-PEER_TIMEOUT = datetime.timedelta(hours=1)
 
 
 class Collectives(Protocol):
@@ -31,15 +30,11 @@ class Collectives(Protocol):
     def waiting(self) -> bool: ...
 
 
-def join(transport: str, folder: Path, rank: int, size: int, spin: bool) -> Collectives | None:
-    """Blocks until all ranks have come. They meet in a file, so that no port can clash."""
-    if size == 1:
-        return None
-    store = FileStore(str(folder / "store"), size)
-    store.set_timeout(PEER_TIMEOUT)
-    if transport == "gloo":
+def join(start: ShardStart, store: Store) -> Collectives:
+    rank, size = start.rank, start.settings.num_shard
+    if start.settings.transport == "gloo":
         return Gloo(store, rank, size)
-    return SharedMemory(store, folder, rank, size, spin)
+    return SharedMemory(store, Path(start.rendezvous_folder), rank, size, start.spin)
 
 
 class SharedMemory:
@@ -84,11 +79,7 @@ def _create_memory(folder: Path) -> str:
 
 class Gloo:
     def __init__(self, store: Store, rank: int, size: int) -> None:
-        # Otherwise gloo listens on the address of the host's name.
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-        dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=size, timeout=PEER_TIMEOUT
-        )
+        init_group("gloo", store, rank, size)
         self._rank, self._size = rank, size
         self._waiting = False
 

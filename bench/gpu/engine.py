@@ -1,0 +1,105 @@
+"""A shard in this process, on weights that are made on the device, with its matmuls or cuBLAS's."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep_proto.settings_pb2 import Settings
+from lockstep_proto.shard_pb2 import Sampling, SequenceStart, Step, Work
+from lockstep_shard import self_test
+from lockstep_shard.backends.base import Backend
+from lockstep_shard.backends.cuda.backend import CudaBackend
+from lockstep_shard.footprint import PAGE_SIZE
+from lockstep_shard.reader import CheckpointReader
+from lockstep_shard.startup import load_shard
+
+_GREEDY = Sampling(top_p=1, repetition_penalty=1)
+
+
+class RandomWeights(CheckpointReader):
+    def __init__(self, backend: Backend) -> None:
+        self._like = backend.buffer(1, 1, backend.dtype)
+        self.digest = 0
+
+    def rows(
+        self, name: str, shape: tuple[int, ...], rows: range, *_: Any
+    ) -> Iterator[tuple[int, Tensor]]:
+        values = self._like.new_empty(len(rows), shape[-1])
+        yield 0, values.fill_(1) if len(shape) == 1 else values.normal_(0, shape[-1] ** -0.5)
+
+
+class CublasBackend(CudaBackend):
+    """What the promise costs: the same engine, with matmuls that choose their own order."""
+
+    def linear(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+        weights = matrix[:, : out.shape[1], : x.shape[1]].flatten(0, 1).T
+
+        def multiply(rows: int) -> None:
+            if len(matrix) == 2:
+                gate, up = (x[:rows] @ weights).chunk(2, dim=1)
+                torch.mul(torch.nn.functional.silu(gate), up, out=out[:rows])
+            elif out.dtype == x.dtype:
+                torch.mm(x[:rows], weights, out=out[:rows])
+            else:
+                out[:rows] = x[:rows] @ weights
+
+        self._add(multiply, out)
+
+
+def skip_collectives(backend: Backend) -> None:
+    """What it records from now on gives wrong tokens, in the time of one rank's own work."""
+    gather = backend.all_gather
+
+    def only_in_the_self_test(buffer: Tensor, columns: Sequence[range]) -> None:
+        if len(buffer) == self_test.ROWS:
+            gather(buffer, columns)
+
+    backend.all_gather = only_in_the_self_test  # type: ignore[method-assign]
+
+
+class Engine:
+    def __init__(self, backend: Backend, settings: Settings, rank: int = 0) -> None:
+        def weights(folder: Path, dtype: torch.dtype) -> CheckpointReader:
+            return RandomWeights(backend)
+
+        shard = load_shard(backend, settings, rank, weights)
+        self.weight_bytes = shard.weight_bytes
+        self._runner = shard.runner
+        self._ids = itertools.count(1)
+
+    def prefill_seconds(self, tokens: int) -> float:
+        (work,) = self._start(1, tokens, 0)
+        return self._time([Step(work=[work])], [work])
+
+    def step_seconds(self, streams: int, context: int, steps: int) -> float:
+        work = self._start(streams, context, steps)
+        for each in work:
+            self._runner.run(Step(work=[each]))
+        step = Step(work=[Work(sequence_id=each.sequence_id, num_tokens=1) for each in work])
+        return self._time([step] * steps, work) / steps
+
+    def _start(self, streams: int, context: int, room: int) -> list[Work]:
+        pages = (context + room) // PAGE_SIZE + 1
+        start = SequenceStart(tokens=range(context), prompt_length=context, sampling=_GREEDY)
+        return [
+            Work(
+                sequence_id=next(self._ids),
+                start=start,
+                num_tokens=context,
+                new_pages=range(n * pages, (n + 1) * pages),
+            )
+            for n in range(streams)
+        ]
+
+    def _time(self, steps: list[Step], work: list[Work]) -> float:
+        started = time.perf_counter()
+        for step in steps:
+            self._runner.run(step)
+        seconds = time.perf_counter() - started
+        self._runner.run(Step(released=[each.sequence_id for each in work]))
+        return seconds

@@ -1,0 +1,163 @@
+"""The measurements. Under TRITON_INTERPRET=1 the model is tiny, only to show that they work."""
+
+import json
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from bench.gpu.engine import CublasBackend, Engine, skip_collectives
+from lockstep_launcher import settings as s
+from lockstep_proto.control_pb2 import ShardStart
+from lockstep_proto.settings_pb2 import Capacity, Devices, Model, Settings
+from lockstep_shard.backends import opening
+from lockstep_shard.backends.cuda.backend import CudaBackend
+from lockstep_shard.backends.cuda.common import IS_INTERPRETED
+from lockstep_shard.backends.cuda.gpu import open_gpu
+
+
+class Sizes(NamedTuple):
+    context: int
+    steps: int
+    prefill: int
+    batch: int
+    rounds: int
+
+
+_NAMES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+_NAMES += ["num_attention_heads", "num_key_value_heads"]
+_SHAPE = (64, 32, 64, 1, 2, 1) if IS_INTERPRETED else (128256, 4096, 14336, 32, 32, 8)
+CONFIG: dict[str, Any] = dict(zip(_NAMES, _SHAPE, strict=True))
+CONFIG |= {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 5e5}
+SIZES = Sizes(2, 6, 4, 2, 1) if IS_INTERPRETED else Sizes(128, 32, 2048, 64, 3)
+DEVICE = "cpu" if IS_INTERPRETED else "cuda"
+
+
+def settings_for(folder: str, ranks: int) -> Settings:
+    return Settings(
+        model=Model(path=folder),
+        backend="cuda",
+        dtype="bfloat16",
+        num_shard=ranks,
+        transport="gloo" if IS_INTERPRETED else "nccl",
+        devices=Devices(count=ranks, graph_sizes=s.CUDA_GRAPHS.default),
+        capacity=Capacity(
+            page_size=32,
+            num_pages=SIZES.batch * 8,
+            audit_pages=8,
+            max_step_sequences=SIZES.batch,
+            max_step_tokens=SIZES.prefill,
+            max_sequence_tokens=2 * SIZES.prefill,
+        ),
+    )
+
+
+def timed(work: Callable[[], object]) -> float:
+    wait = torch.cpu.synchronize if IS_INTERPRETED else torch.cuda.synchronize
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
+
+
+def bandwidth() -> float:
+    """Of reading, which is all that decoding does."""
+    values = torch.ones(1 << (20 if IS_INTERPRETED else 30), device=DEVICE)
+    return values.nbytes / min(timed(values.sum) for _ in range(10))
+
+
+class Transformers:
+    def __init__(self) -> None:
+        import transformers
+
+        config = transformers.AutoConfig.for_model(**CONFIG)
+        with torch.device(DEVICE):
+            self._model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.bfloat16
+            )  # type: ignore[no-untyped-call]
+
+    def prefill_seconds(self, tokens: int) -> float:
+        return self._generate(1, tokens, 1)
+
+    def step_seconds(self, streams: int, context: int, steps: int) -> float:
+        whole, first = (self._generate(streams, context, new) for new in (1 + steps, 1))
+        return (whole - first) / steps
+
+    def _generate(self, streams: int, context: int, new: int) -> float:
+        ids = torch.arange(context, device=DEVICE).repeat(streams, 1)
+        options = {"max_new_tokens": new, "min_new_tokens": new, "pad_token_id": 0}
+        return timed(
+            lambda: self._model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        )
+
+
+def compare(folder: str) -> None:
+    gpu, settings = open_gpu(0, "unknown"), settings_for(folder, 1)
+    rate = bandwidth()
+    ours = Engine(CudaBackend(torch.bfloat16, gpu, settings), settings)
+    cublas = Engine(CublasBackend(torch.bfloat16, gpu, settings), settings)
+    contenders: dict[str, Engine | Transformers] = {"Lockstep": ours, "cuBLAS": cublas}
+    contenders["transformers"] = Transformers()
+    # For each, its tokens and its seconds.
+    workloads: dict[str, tuple[int, Callable[[Engine | Transformers], float]]] = {
+        "one stream": (1, lambda each: each.step_seconds(1, SIZES.context, SIZES.steps)),
+        "prefill": (SIZES.prefill, lambda each: each.prefill_seconds(SIZES.prefill)),
+        "batch": (
+            SIZES.batch,
+            lambda each: each.step_seconds(SIZES.batch, SIZES.context, SIZES.steps),
+        ),
+    }
+    print(f"{gpu.name}: {rate / 1e9:.0f} GB/s. Tokens a second, without the router:")
+    for title, (tokens, seconds) in workloads.items():
+        # The first round only warms up.
+        rounds = [list(map(seconds, contenders.values())) for _ in range(1 + SIZES.rounds)][1:]
+        speeds = [tokens / median(times) for times in zip(*rounds, strict=True)]
+        figures = ", ".join(
+            f"{name} {speed:,.1f}" for name, speed in zip(contenders, speeds, strict=True)
+        )
+        share, target, of = speeds[0] / speeds[1], 0.9, "cuBLAS"
+        if tokens == 1:
+            # Of the embedding, only one row is read.
+            read = ours.weight_bytes - 2 * CONFIG["vocab_size"] * CONFIG["hidden_size"]
+            share, target, of = speeds[0] * read / rate, 0.75, "the bandwidth"
+        print(f"  {title}: {figures}. {share:.0%} of {of}; the target is {target:.0%}.", flush=True)
+
+
+def rank_seconds(folder: str, ranks: int, rank: int) -> list[float]:
+    """A single stream's step, with the collectives and without."""
+    settings = settings_for(folder, ranks)
+    backend = opening.open_backend(
+        ShardStart(settings=settings, rank=rank, rendezvous_folder=folder)
+    )
+    seconds = []
+    for _ in range(2):
+        engine = Engine(backend, settings, rank)
+        seconds.append(
+            median(engine.step_seconds(1, SIZES.context, SIZES.steps) for _ in range(SIZES.rounds))
+        )
+        skip_collectives(backend)
+    return seconds
+
+
+def main() -> None:
+    ranks = 2 if IS_INTERPRETED else torch.cuda.device_count()
+    processes = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
+        # Each part has processes of its own, which take their GPU memory with them.
+        with processes.Pool(1) as pool:
+            pool.apply(compare, [folder])
+        if ranks > 1:
+            with processes.Pool(ranks) as pool:
+                whole, alone = pool.map(partial(rank_seconds, folder, ranks), range(ranks), 1)[0]
+            print(
+                f"On {ranks} ranks a step takes {1000 * whole:.2f} ms, "
+                f"{1 - alone / whole:.0%} of it in collectives."
+            )

@@ -1,0 +1,1 @@
+"""Finds the accelerators, and chooses the back end."""

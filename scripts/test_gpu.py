@@ -1,0 +1,51 @@
+"""`make test-gpu`: tests and a benchmark on a GPU, from the checkout, with the packages at hand.
+
+With --interpret it does the same on the CPU, under Triton's interpreter.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import time
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = ("client", "launcher", "proto", "router", "shard")
+FOR_TESTS = ("httpx", "hypothesis", "pytest", "pytest-timeout", "triton")
+TESTS = [f"tests/accelerators/test_{name}.py" for name in ("ops", "cuda", "promise")]
+
+
+def missing_packages() -> list[str]:
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = [re.split(r"[^\w-]", each)[0] for each in (*needed, *FOR_TESTS)]
+    # Traces are not tested.
+    wanted = [name for name in names if not name.startswith("opentelemetry")]
+    return [name for name in wanted if not any(metadata.distributions(name=name))]
+
+
+def main(arguments: list[str]) -> int:
+    if missing := missing_packages():
+        sys.exit(f"{sys.executable} lacks these packages: {' '.join(missing)}")
+    interpret = "--interpret" in arguments
+    probe = [sys.executable, "-c", "import torch; torch.zeros(1, device='cuda')"]
+    if not interpret and subprocess.run(probe, capture_output=True).returncode:
+        sys.exit("torch cannot use a GPU here. ARGS=--interpret runs the same on the CPU.")
+    paths = [*(str(ROOT / package) for package in PACKAGES), os.environ.get("PYTHONPATH", "")]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "HF_HUB_OFFLINE": "1"}
+    env["TRITON_INTERPRET"] = str(int(interpret))
+    chosen = ["-m", "accelerators or not accelerators", "-k", "cuda or pool"]
+    more = [argument for argument in arguments if argument != "--interpret"]
+    started, statuses = time.monotonic(), []
+    for command in (["pytest", *TESTS, *chosen, "--durations=5", *more], ["bench.gpu"]):
+        statuses.append(
+            subprocess.run([sys.executable, "-m", *command], cwd=ROOT, env=env).returncode
+        )
+    print(f"Done in {time.monotonic() - started:.0f} s.")
+    return max(map(abs, statuses))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

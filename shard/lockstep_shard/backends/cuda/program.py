@@ -1,0 +1,70 @@
+"""Recorded ops, replayed as kernel launches or, for few rows, as one CUDA graph."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lockstep_shard.backends.cuda.gpu import Gpu
+
+# From a step's number of rows to the values for them.
+Source = Callable[[int], NDArray[np.int32]]
+
+
+class Program:
+    """A graph has a fixed number of rows, so a step is padded to the next size that has one.
+
+    Padding rows compute garbage that nothing reads, and store no K or V. Nothing here waits for
+    the GPU, except the first step of each size, which is captured. Warm-up makes all of those.
+    """
+
+    def __init__(self, gpu: Gpu, sizes: Sequence[int], *, captures: bool) -> None:
+        self._gpu, self._sizes, self._captures = gpu, sorted(sizes), captures
+        self._ops: list[Callable[[int], None]] = []
+        self._feeds: dict[Hashable, tuple[Tensor, Source, NDArray[np.int32]]] = {}
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        # The graphs never run at once, so they can share their temporary memory.
+        self._pool = torch.cuda.graph_pool_handle() if captures else None
+        self._lengths: dict[Hashable, int] = {}
+
+    def add(self, op: Callable[[int], None], out: Tensor) -> None:
+        """`op` is given the number of rows, padding included, for which `out` must have room."""
+        self._ops.append(op)
+        self._sizes = [size for size in self._sizes if size <= len(out)]
+
+    def feed(self, key: Hashable, size: int, source: Source, padding: Sequence[int] = ()) -> Tensor:
+        """An array on the GPU that is filled before each step, with `padding` for a padding row."""
+        if key not in self._feeds:
+            array = torch.zeros(size, dtype=torch.int32, device=self._gpu.device)
+            self._feeds[key] = array, source, np.array(padding, np.int32)
+        return self._feeds[key][0]
+
+    def length_of(self, key: Hashable) -> int:
+        """How much of an array this step has filled."""
+        return self._lengths[key]
+
+    def __call__(self, rows: int) -> None:
+        size = next((size for size in self._sizes if size >= rows), None)
+        for key, (array, source, padding) in self._feeds.items():
+            values = source(rows)
+            if size and len(padding):
+                values = np.concatenate(
+                    [values, np.tile(padding, size - len(values) // len(padding))]
+                )
+            self._gpu.upload(values, array[: len(values)])
+            self._lengths[key] = len(values)
+        if size in self._graphs:
+            self._graphs[size].replay()
+            return
+        self._launch(size or rows)
+        if size and self._captures:
+            self._graphs[size] = graph = torch.cuda.CUDAGraph()
+            # In the default mode, NCCL's watchdog thread would break the capture.
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                self._launch(size)
+
+    def _launch(self, rows: int) -> None:
+        for op in self._ops:
+            op(rows)

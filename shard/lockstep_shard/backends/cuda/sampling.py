@@ -1,0 +1,295 @@
+"""Sampling, with one program for each row. It follows the CPU's sampling.h, but needs no sort:
+a filter finds its last token by bisection, over keys that order the tokens and masses that are
+whole numbers."""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lockstep_proto.shard_pb2 import ScoredToken
+from lockstep_shard.backends.base import Draw
+from lockstep_shard.backends.cuda.common import LOG2E, launch
+from lockstep_shard.backends.draws import edits, noise_key, sampling_of
+
+# A row's order, in 32-bit words.
+_ORDER = struct.Struct("7f2I7i")
+WORDS = tl.constexpr(_ORDER.size // 4)
+# A key has the id in its low 24 bits, inverted so that the lowest id wins a tie.
+LAST_ID = tl.constexpr((1 << 24) - 1)
+NEVER = tl.constexpr(float("-inf"))
+
+
+def encode(draws: Sequence[Draw], vocab_size: int) -> NDArray[np.int32]:
+    """One array for one copy: the rows' orders, and then the edits and masks that they point to."""
+    orders, rest, at = [], [], len(draws) * WORDS.value
+    for draw in draws:
+        s, changes = sampling_of(draw), edits(draw, vocab_size)
+        mask_at = at + 3 * len(changes.ids)
+        floats = s.temperature, s.top_p, s.min_p, s.typical_p
+        penalties = s.repetition_penalty, s.frequency_penalty, s.presence_penalty
+        counts = min(s.top_k, vocab_size), draw.given, min(draw.top_logprobs, vocab_size)
+        places = at, len(changes.ids), mask_at, len(draw.mask)
+        orders.append(_ORDER.pack(*floats, *penalties, *noise_key(draw), *counts, *places))
+        rest += [*(part.tobytes() for part in changes), draw.mask]
+        at = mask_at + len(draw.mask) // 4
+    return np.frombuffer(bytearray().join([*orders, *rest]), np.int32)
+
+
+def decode(results: NDArray[np.int32], draws: Sequence[Draw], vocab_size: int) -> list[ScoredToken]:
+    """A row holds pairs of an id and a logprob: the chosen token's, then the likeliest ones'."""
+    scored = []
+    for ids, logprobs, draw in zip(
+        results[:, ::2], results.view(np.float32)[:, 1::2], draws, strict=True
+    ):
+        end = 1 if np.isnan(logprobs[0]) else 1 + min(draw.top_logprobs, vocab_size)
+        tops = {"top_ids": ids[1:end].tolist(), "top_logprobs": logprobs[1:end].tolist()}
+        scored.append(ScoredToken(id=ids[0], logprob=logprobs[0], **tops))
+    return scored
+
+
+def sample(logits: Tensor, scratch: Tensor, orders: Tensor, results: Tensor) -> None:
+    assert logits.stride(0) == scratch.stride(0)
+    block = min(8192, triton.next_power_of_2(logits.shape[1]))
+    arguments = logits, scratch, logits.stride(0), orders, results, results.stride(0)
+    launch(
+        _sample,
+        (len(results),),
+        *arguments,
+        VOCAB=logits.shape[1],
+        BLOCK=block,
+        num_warps=max(1, block // 512),
+    )
+
+
+@triton.jit
+def _key(value: tl.tensor, id: tl.tensor) -> tl.tensor:
+    bits = tl.where(value == 0, 0.0, value).to(tl.int32, bitcast=True)
+    ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) + 0x80000000
+    return ordered << 24 | (id ^ LAST_ID)
+
+
+@triton.jit
+def _id_of(key: tl.tensor) -> tl.tensor:
+    return (key & LAST_ID ^ LAST_ID).to(tl.int32)
+
+
+@triton.jit
+def _best(row: tl.tensor, below: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The highest key under `below`."""
+    best = tl.zeros((BLOCK,), tl.int64)
+    for start in range(0, VOCAB, BLOCK):
+        id = start + tl.arange(0, BLOCK)
+        key = _key(tl.load(row + id, id < VOCAB, NEVER), id)
+        best = tl.maximum(best, tl.where(key < below, key, 0))
+    return tl.max(best)
+
+
+@triton.jit
+def _argmax(row: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    # Other threads may have just written the row.
+    tl.debug_barrier()
+    return _id_of(_best(row, 1 << 56, VOCAB, BLOCK))
+
+
+@triton.jit
+def _mass(scaled: tl.tensor) -> tl.tensor:
+    """Against the best token's 2^32."""
+    return (tl.exp2(scaled * LOG2E) * 4294967296.0).to(tl.int64)
+
+
+@triton.jit
+def _ranked(
+    row: tl.tensor, id: tl.tensor, centre: tl.tensor, RULE: tl.constexpr, VOCAB: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each token's key under a filter, and what it counts for."""
+    scaled = tl.load(row + id, id < VOCAB, NEVER)
+    mass = _mass(scaled)
+    if RULE == "top_k":
+        mass = tl.minimum(mass, 1)
+    if RULE == "typical":
+        scaled = -tl.abs(scaled - centre)
+    return _key(scaled, id), mass
+
+
+@triton.jit
+def _above(
+    row: tl.tensor,
+    least: tl.tensor,
+    centre: tl.tensor,
+    RULE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The mass and the number of the tokens whose keys are at least this."""
+    masses, counts = tl.zeros((BLOCK,), tl.int64), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        key, mass = _ranked(row, start + tl.arange(0, BLOCK), centre, RULE, VOCAB)
+        masses += tl.where(key >= least, mass, 0)
+        counts += ((key >= least) & (mass > 0)).to(tl.int32)
+    return tl.sum(masses), tl.sum(counts)
+
+
+@triton.jit
+def _filter(
+    row: tl.tensor, amount: tl.tensor, RULE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Keeps the best tokens that make up a count, or a share of the mass."""
+    tl.debug_barrier()
+    least, step, centre = tl.zeros((), tl.int64), tl.full((), 1 << 55, tl.int64), 0.0
+    total, kept = _above(row, least, centre, RULE, VOCAB, BLOCK)
+    if RULE == "top_k":
+        needed = amount.to(tl.int64)
+    else:
+        needed = tl.ceil(total.to(tl.float64) * amount.to(tl.float64)).to(tl.int64)
+    if RULE == "typical":
+        weighted = tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, VOCAB, BLOCK):
+            id = start + tl.arange(0, BLOCK)
+            scaled = tl.load(row + id, id < VOCAB, NEVER)
+            weighted += _mass(scaled).to(tl.float32) * tl.maximum(scaled, -100.0)
+        centre = tl.sum(weighted) / total.to(tl.float32)
+    # `kept` tokens are enough, and `too_few` are not. One token between them ends the search.
+    too_few = tl.zeros((), tl.int32)
+    while kept - too_few > 1:
+        mass, count = _above(row, least + step, centre, RULE, VOCAB, BLOCK)
+        least += tl.where(mass >= needed, step, 0)
+        kept = tl.where(mass >= needed, count, kept)
+        too_few = tl.where(mass >= needed, too_few, count)
+        step = step >> 1
+    tl.debug_barrier()
+    for start in range(0, VOCAB, BLOCK):
+        id = start + tl.arange(0, BLOCK)
+        key, mass_of = _ranked(row, id, centre, RULE, VOCAB)
+        tl.store(row + id, NEVER, (id < VOCAB) & ((key < least) | (mass_of == 0)))
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ x >> 16) * tl.full((), 0x85EBCA6B, tl.uint32)
+    x = (x ^ x >> 13) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return x ^ x >> 16
+
+
+@triton.jit
+def _gumbel(id: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    hashed = _mix(_mix(id.to(tl.uint32) + low) ^ high)
+    v = tl.minimum(((hashed >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    series = v * (1 + v * (0.5 + v * (1 / 3 + v * 0.25)))
+    return -tl.log(tl.where(v < 2.0**-6, series, -tl.log(1 - v)))
+
+
+@triton.jit
+def _real(at: tl.tensor) -> tl.tensor:
+    return tl.load(at).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _process(
+    raw: tl.tensor,
+    row: tl.tensor,
+    orders: tl.tensor,
+    order: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Copies the logits, with the mask, the penalties and the bias."""
+    mask, has_mask = orders + tl.load(order + 14), tl.load(order + 15) > 0
+    for start in range(0, VOCAB, BLOCK):
+        id = start + tl.arange(0, BLOCK)
+        allowed = tl.load(mask + id // 32, (id < VOCAB) & has_mask, -1) >> id % 32 & 1
+        tl.store(row + id, tl.load(raw + id, (id < VOCAB) & (allowed != 0), NEVER), id < VOCAB)
+    tl.debug_barrier()
+    changes, size = orders + tl.load(order + 12), tl.load(order + 13)
+    for start in range(0, size, BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        id, count = tl.load(changes + i, i < size, 0), tl.load(changes + size + i, i < size, 0)
+        bias = tl.load(changes + 2 * size + i, i < size, 0).to(tl.float32, bitcast=True)
+        logit = tl.load(row + id, i < size, NEVER)
+        allowed_too = logit > NEVER
+        repeated = tl.where(logit > 0, logit / _real(order + 4), logit * _real(order + 4))
+        logit = tl.where(count >= 0, repeated, logit)
+        logit = tl.where(count > 0, logit - _real(order + 5) * count - _real(order + 6), logit)
+        tl.store(row + id, tl.minimum(tl.maximum(logit + bias, -1e37), 1e37), allowed_too)
+
+
+@triton.jit
+def _choose(
+    row: tl.tensor, order: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    token, temperature = _argmax(row, VOCAB, BLOCK), _real(order)
+    if temperature > 0:
+        highest = tl.load(row + token)
+        tl.debug_barrier()
+        for start in range(0, VOCAB, BLOCK):
+            id = start + tl.arange(0, BLOCK)
+            tl.store(row + id, (tl.load(row + id, id < VOCAB) - highest) / temperature, id < VOCAB)
+        top_k, top_p, typical_p = tl.load(order + 9), _real(order + 1), _real(order + 3)
+        if top_k > 0:
+            _filter(row, top_k, "top_k", VOCAB, BLOCK)
+        if top_p < 1:
+            _filter(row, top_p, "top_p", VOCAB, BLOCK)
+        if _real(order + 2) > 0:
+            tl.debug_barrier()
+            for start in range(0, VOCAB, BLOCK):
+                id = start + tl.arange(0, BLOCK)
+                tl.store(
+                    row + id, NEVER, tl.load(row + id, id < VOCAB, 0.0) < tl.log(_real(order + 2))
+                )
+        if (typical_p > 0) & (typical_p < 1):
+            _filter(row, typical_p, "typical", VOCAB, BLOCK)
+        low, high = (
+            tl.load(order + 7).to(tl.uint32, bitcast=True),
+            tl.load(order + 8).to(tl.uint32, bitcast=True),
+        )
+        tl.debug_barrier()
+        for start in range(0, VOCAB, BLOCK):
+            id = start + tl.arange(0, BLOCK)
+            tl.store(row + id, tl.load(row + id, id < VOCAB) + _gumbel(id, low, high), id < VOCAB)
+        token = _argmax(row, VOCAB, BLOCK)
+    return token
+
+
+@triton.jit
+def _report(
+    at: tl.tensor, raw: tl.tensor, token: tl.tensor, highest: tl.tensor, log_total: tl.tensor
+) -> None:
+    tl.store(at, token)
+    tl.store(at + 1, (tl.load(raw + token) - highest - log_total).to(tl.int32, bitcast=True))
+
+
+@triton.jit(do_not_specialize=["result_stride"])
+def _sample(
+    logits: tl.tensor,
+    scratch: tl.tensor,
+    stride: tl.tensor,
+    orders: tl.tensor,
+    results: tl.tensor,
+    result_stride: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    raw, row = logits + index * stride, scratch + index * stride
+    order, result = orders + index * WORDS, results + index * result_stride
+    highest = tl.load(raw + tl.minimum(_argmax(raw, VOCAB, BLOCK), VOCAB - 1))
+    odds = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        id = start + tl.arange(0, BLOCK)
+        logit = tl.load(raw + id, id < VOCAB, 0.0)
+        # A logit that is not finite makes the second term NaN, and so the logprob.
+        odds += tl.where(id < VOCAB, tl.exp2((logit - highest) * LOG2E), 0.0) + (logit - logit)
+    log_total, token = tl.log(tl.sum(odds)), tl.load(order + 10)
+    if log_total == log_total:
+        if token < 0:
+            _process(raw, row, orders, order, VOCAB, BLOCK)
+            token = _choose(row, order, VOCAB, BLOCK)
+        key = tl.full((), 1 << 56, tl.int64)
+        for place in range(tl.load(order + 11)):
+            key = _best(raw, key, VOCAB, BLOCK)
+            _report(result + 2 + 2 * place, raw, _id_of(key), highest, log_total)
+    _report(result, raw, tl.maximum(token, 0), highest, log_total)

@@ -1,0 +1,104 @@
+"""Paged attention in fixed shapes. The host works out every index, and loops over the spans.
+
+A key after a query has a weight of exactly 0, and a span of such keys leaves the query's sums as
+they were. So its bits do not depend on the queries beside it. No unwritten slot is ever read.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lockstep_shard.backends.base import Batch
+from lockstep_shard.backends.fixed.device import Device
+from lockstep_shard.backends.fixed.tile import Tile
+from lockstep_shard.footprint import PAGE_SIZE
+
+# Below any score, but finite, so that a span with no visible key makes no NaN.
+_FLOOR = -1e30
+
+
+class Span(NamedTuple):
+    # [runs * span]: where each key is in the cache.
+    slots: Tensor
+    # [runs, 1, queries, span]
+    visible: Tensor
+
+
+class Group(NamedTuple):
+    """As many runs of queries as are taken at once. A run's rows are of one sequence."""
+
+    # [runs * queries]
+    rows: Tensor
+    spans: list[Span]
+
+
+def slots(
+    batch: Batch, tables: NDArray[np.int64], positions: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    pages: NDArray[np.int64] = batch.pages.numpy()[tables + positions // PAGE_SIZE].astype(np.int64)
+    return pages * PAGE_SIZE + positions % PAGE_SIZE
+
+
+def plan(tile: Tile, batch: Batch) -> list[Group]:
+    shapes, tables, positions = (
+        tile.device.shapes,
+        tile.of(batch.page_tables),
+        tile.of(batch.positions),
+    )
+    sequences = np.split(np.arange(tile.count), np.flatnonzero(np.diff(tables)) + 1)
+    runs = [
+        rows[np.minimum(np.arange(start, start + shapes.queries), len(rows) - 1)]
+        for rows in sequences
+        for start in range(0, len(rows), shapes.queries)
+    ]
+    # Runs of like length go together, since a group takes as long as its longest.
+    runs.sort(key=lambda run: positions[run[-1]])
+    runs[:0] = runs[:1] * (-len(runs) % shapes.runs)
+    groups = []
+    for members in np.reshape(runs, (-1, shapes.runs, shapes.queries)):
+        at, spans = positions[members], []
+        for start in range(0, at.max() + 1, shapes.span):
+            keys = np.arange(start, start + shapes.span)
+            found = slots(batch, tables[members[:, :1]], np.minimum(keys, at[:, -1:]))
+            visible = keys <= at[:, None, :, None]
+            spans.append(Span(tile.device.upload(found.ravel()), tile.device.upload(visible)))
+        groups.append(Group(tile.device.upload(tile.rows[members].ravel()), spans))
+    return groups
+
+
+def attend(
+    device: Device, group: Group, queries: Tensor, cache: Tensor, kv_heads: Tensor
+) -> Tensor:
+    """`queries` are [runs * queries, heads, dim], and `kv_heads` says which each head reads."""
+    shapes, (_, heads, dim) = device.shapes, queries.shape
+    q = queries.view(shapes.runs, shapes.queries, heads, dim).transpose(1, 2).float().contiguous()
+    sums = torch.zeros_like(q)
+    total = q.new_zeros(shapes.runs, heads, shapes.queries, 1)
+    highest = total + _FLOOR
+    for span in group.spans:
+        device.flush()
+        highest, total, sums = _add_span(q, highest, total, sums, span, cache, kv_heads)
+    device.flush()
+    return (sums / total).transpose(1, 2).reshape(-1, heads * dim)
+
+
+def _add_span(
+    q: Tensor,
+    highest: Tensor,
+    total: Tensor,
+    sums: Tensor,
+    span: Span,
+    cache: Tensor,
+    kv_heads: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    runs, heads, _, dim = q.shape
+    found = cache.index_select(0, span.slots).index_select(2, kv_heads).float()
+    keys, values = found.view(runs, -1, 2, heads, dim).permute(2, 0, 3, 1, 4).contiguous()
+    scores = torch.where(span.visible, q @ keys.transpose(2, 3) * (1 / math.sqrt(dim)), 2 * _FLOOR)
+    raised = torch.maximum(highest, scores.amax(3, keepdim=True))
+    shrink, weights = (highest - raised).exp(), (scores - raised).exp()
+    return raised, total * shrink + weights.sum(3, keepdim=True), sums * shrink + weights @ values

@@ -1,0 +1,114 @@
+"""The other ranks, through torch.distributed."""
+
+import datetime
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
+
+from lockstep_shard.errors import ShardError
+
+# Ranks may load at very different speeds. It is the launcher that notices a dead or frozen one.
+PEER_TIMEOUT = datetime.timedelta(hours=1)
+FIRST_EXCHANGE_SECONDS = 120.0
+# Later versions of torch renamed it.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+def meet(folder: Path, rank: int, size: int) -> Store:
+    """Blocks until all ranks have come. They meet in a file, so that no port can clash."""
+    store = FileStore(str(folder / "store"), size)
+    store.set_timeout(PEER_TIMEOUT)
+    store.set(f"here {rank}", "")
+    store.wait([f"here {peer}" for peer in range(size)])
+    return store
+
+
+def init_group(library: str, store: Store, rank: int, size: int, **options: Any) -> None:
+    # Otherwise they listen on the address of the host's name.
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
+    dist.init_process_group(
+        library, store=store, rank=rank, world_size=size, timeout=PEER_TIMEOUT, **options
+    )
+
+
+def within_deadline(connect: Callable[[], None], advice: str) -> None:
+    """Runs the ranks' first exchange, which on a faulty link between devices never ends."""
+    done: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            connect()
+            done.set_result(None)
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        done.result(FIRST_EXCHANGE_SECONDS)
+    except TimeoutError:
+        raise ShardError(
+            f"All ranks are running, but their first exchange has hung for "
+            f"{FIRST_EXCHANGE_SECONDS:g} seconds. {advice}"
+        ) from None
+
+
+class Peers:
+    """Collectives on a device's tensors. None of them can round."""
+
+    def __init__(self, store: Store, rank: int, size: int, *, through_host: bool) -> None:
+        self.rank, self.size = rank, size
+        # For gloo, with which several ranks can share a GPU.
+        self.through_host = through_host
+        self.waiting = False
+        self._store = store
+        self._polls = 0
+
+    def gatherer(
+        self, columns: Sequence[range], device: torch.device
+    ) -> Callable[[Tensor], Tensor]:
+        """Makes a function from rows in which this rank's columns are valid to whole rows."""
+        mine, widest = columns[self.rank], max(map(len, columns))
+        places = [rank * widest + i for rank, part in enumerate(columns) for i in range(len(part))]
+        is_even = len(places) == self.size * widest
+        unpadded = None if is_even else torch.tensor(places).to(device)
+
+        def gather(rows: Tensor) -> Tensor:
+            sent = rows[:, mine.start : mine.stop]
+            if len(mine) < widest:
+                sent = torch.nn.functional.pad(sent, (0, widest - len(mine)))
+            sent = sent.cpu() if self.through_host else sent
+            received = sent.new_empty(self.size * len(rows), widest)
+            self._wait_for(lambda: _all_gather(received, sent.contiguous()))
+            joined = (
+                received.to(device).view(self.size, len(rows), widest).transpose(0, 1).flatten(1)
+            )
+            return joined if unpadded is None else joined.index_select(1, unpadded)
+
+        return gather
+
+    def merge(self, rows: Tensor) -> Tensor:
+        """Each element is zero on all ranks but one, so the sum is exact in any order."""
+        total = (rows.cpu() if self.through_host else rows).contiguous()
+        self._wait_for(lambda: dist.all_reduce(total))
+        return total.to(rows.device)
+
+    def least(self, value: int) -> int:
+        """The least of all ranks' values. It goes through the store, so it needs no device."""
+        self._polls += 1
+        self._store.set(f"poll {self._polls} {self.rank}", str(value))
+        return min(int(self._store.get(f"poll {self._polls} {rank}")) for rank in range(self.size))
+
+    def _wait_for(self, collective: Callable[[], object]) -> None:
+        self.waiting = True
+        collective()
+        self.waiting = False
