@@ -12,6 +12,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Protocol
 
 from google.protobuf.message import DecodeError, Message
 
@@ -28,14 +29,24 @@ KILL_WAIT_SECONDS = 10
 _FIT_FOR_SOCKETS = re.compile(r"/[\w./-]{0,59}", re.ASCII)
 
 
+class Process(Protocol):
+    """A child of this launcher's, or of another host's."""
+
+    @property
+    def status(self) -> int | None: ...
+
+    def describe_exit(self) -> str: ...
+
+
 @dataclass(frozen=True)
 class Report:
-    child: "Child"
+    child: Process
     # None once the child has exited. That is its last report.
     message: Message | None
 
 
-Inbox = SimpleQueue[Report | signal.Signals]
+# Reports, signals, and what is heard from other hosts.
+Inbox = SimpleQueue[object]
 
 
 class Child:

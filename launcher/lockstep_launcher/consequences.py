@@ -8,6 +8,7 @@ from lockstep_launcher import store
 from lockstep_launcher.choices import Choices
 from lockstep_launcher.dialects import lmi
 from lockstep_launcher.dialects.rules import LORA
+from lockstep_launcher.ports import is_ip_address
 
 
 def fill_dialect(choices: Choices, signs_of_lmi: list[str], *, on_sagemaker: bool) -> None:
@@ -65,4 +66,33 @@ def contradictions(choices: Choices) -> list[str]:
         choices.warnings.append(
             clash(s.ROPE_SCALING, s.ROPE_FACTOR, "the context is not stretched")
         )
+    hosts = choices[s.NUM_HOSTS]
+    if choices[s.HOST_RANK] >= hosts:
+        problems.append(clash(s.HOST_RANK, s.NUM_HOSTS, "there is no such host"))
+    if (choices[s.NUM_SHARD] or 0) % hosts:
+        problems.append(clash(s.NUM_HOSTS, s.NUM_SHARD, "the hosts cannot have equal shares"))
+    if hosts > 1 and choices[s.SHARDED] is False:
+        problems.append(clash(s.NUM_HOSTS, s.SHARDED, "some host would have no shard"))
+    if choices[s.HOST_RANK] and not choices[s.LEADER_ADDRESS]:
+        problems.append(
+            f"{choices.describe(s.HOST_RANK)}, but there is no {s.LEADER_ADDRESS.flag}."
+        )
+    if choices[s.LEADER_ADDRESS] and not _is_host(choices[s.LEADER_ADDRESS]):
+        problems.append(
+            f"{choices.describe(s.LEADER_ADDRESS)}, which is no host's name or IP address. "
+            f"A port goes in {s.GROUP_PORT.flag}."
+        )
+    if hosts > 1 and len(choices[s.GROUP_SECRET]) < s.LEAST_SECRET_LENGTH:
+        problems.append(
+            f"{choices.describe(s.NUM_HOSTS)}, so all hosts need the same {s.GROUP_SECRET.env}, "
+            f"of at least {s.LEAST_SECRET_LENGTH} characters."
+        )
+    for setting in (s.LEADER_ADDRESS, s.GROUP_PORT, s.GROUP_SECRET):
+        if hosts == 1 and setting in choices:
+            choices.warnings.append(clash(setting, s.NUM_HOSTS, "it has no effect"))
     return problems
+
+
+def _is_host(text: str) -> bool:
+    name = re.fullmatch(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", text, re.ASCII)
+    return is_ip_address(text) or bool(name and len(text) <= 253)

@@ -19,14 +19,15 @@ def to_message(choices: Choices, plan: Plan, model: Model, draft: Model | None) 
         for name in Limits.DESCRIPTOR.fields_by_name
     }
     devices = plan.placement.devices
+    num_shard = len(plan.placement.cores) * choices[s.NUM_HOSTS]
     kind = re.sub(r"\W+", "-", devices.model.lower(), flags=re.ASCII) if devices else "cpu"
-    choices.fill(s.COMPUTE_TYPE, f"{len(plan.placement.cores)}-{kind}")
+    choices.fill(s.COMPUTE_TYPE, f"{num_shard}-{kind}")
     settings = Settings(
         backend=choices[s.BACKEND],
         model=_model(choices, model),
         draft_model=_model(choices, draft) if draft else None,
         dtype=choices[s.DTYPE],
-        num_shard=len(plan.placement.cores),
+        num_shard=num_shard,
         limits=Limits(**limits),
         capacity=plan.capacity,
         prefix_caching=choices[s.PREFIX_CACHING],
@@ -58,7 +59,7 @@ def to_message(choices: Choices, plan: Plan, model: Model, draft: Model | None) 
     if devices:
         settings.devices.CopyFrom(
             Devices(
-                count=min(len(devices.ids), settings.num_shard),
+                count=min(len(devices.ids), len(plan.placement.cores)),
                 model=devices.model,
                 driver=devices.driver,
                 memory_fraction=choices[s.CUDA_MEMORY_FRACTION],

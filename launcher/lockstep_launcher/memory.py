@@ -9,7 +9,7 @@ from lockstep_launcher.units import size
 from lockstep_proto.settings_pb2 import Capacity
 from lockstep_shard import footprint
 from lockstep_shard.config import ModelConfig
-from lockstep_shard.split import split_model
+from lockstep_shard.split import Slice, split_model
 
 # Python, the tokenizer and the open requests.
 ROUTER_BYTES = 200 << 20
@@ -26,7 +26,7 @@ RUNTIME_BYTES = 3 << 29
 
 @dataclass(frozen=True)
 class Budget:
-    """In bytes: for all processes together, or for the fullest device."""
+    """In bytes: for all of this host's processes together, or for the fullest device."""
 
     available: int
     # Completes "... GiB ...".
@@ -60,12 +60,17 @@ class Budget:
 
 
 def budget(
-    host: Host, configs: Sequence[ModelConfig], num_shard: int, capacity: Capacity, payload: int
+    host: Host,
+    configs: Sequence[ModelConfig],
+    num_shard: int,
+    capacity: Capacity,
+    payload: int,
+    ranks: range,
 ) -> Budget:
     """`configs` are the model's and the draft model's, whose K and V share the pages."""
-    slices = [(config, share) for config in configs for share in split_model(config, num_shard)]
+    slices = [pair for rank in _shares(configs, num_shard, ranks) for pair in rank]
     page = sum(footprint.page_bytes(*pair) for pair in slices) + ROUTER_BYTES_PER_PAGE
-    scratch = num_shard * sum(footprint.scratch_bytes(config, capacity) for config in configs)
+    scratch = len(ranks) * sum(footprint.scratch_bytes(config, capacity) for config in configs)
     router = ROUTER_BYTES + payload * ROUTER_BYTES_PER_PAYLOAD_BYTE
     if limit := host.memory_limit:
         available, share = limit.free, SHARE_UNDER_LIMIT
@@ -78,7 +83,7 @@ def budget(
         default_share=share,
         weights=sum(footprint.weight_bytes(*pair) for pair in slices),
         scratch=scratch + capacity.audit_pages * page,
-        processes=num_shard * footprint.INTERPRETER_BYTES + router,
+        processes=len(ranks) * footprint.INTERPRETER_BYTES + router,
         page=page,
     )
 
@@ -89,17 +94,25 @@ def device_budget(
     num_shard: int,
     capacity: Capacity,
     fraction: float,
+    ranks: range,
 ) -> Budget:
-    splits = [split_model(config, num_shard) for config in configs]
-    ranks = [list(zip(configs, shares, strict=True)) for shares in zip(*splits, strict=True)]
-    page = max(sum(footprint.page_bytes(*pair) for pair in rank) for rank in ranks)
+    shares = _shares(configs, num_shard, ranks)
+    page = max(sum(footprint.page_bytes(*pair) for pair in rank) for rank in shares)
     scratch = sum(footprint.scratch_bytes(config, capacity) for config in configs)
     return Budget(
-        available=int(devices.memory * fraction) // -(-num_shard // len(devices.ids)),
+        available=int(devices.memory * fraction) // -(-len(ranks) // len(devices.ids)),
         source=f"usable for a shard on its {devices.NOUN} (--cuda-memory-fraction {fraction:g})",
         default_share=1,
-        weights=max(sum(footprint.weight_bytes(*pair) for pair in rank) for rank in ranks),
+        weights=max(sum(footprint.weight_bytes(*pair) for pair in rank) for rank in shares),
         scratch=scratch + capacity.audit_pages * page,
         processes=RUNTIME_BYTES,
         page=page,
     )
+
+
+def _shares(
+    configs: Sequence[ModelConfig], num_shard: int, ranks: range
+) -> list[list[tuple[ModelConfig, Slice]]]:
+    """What each of these ranks holds of each model."""
+    splits = [(config, split_model(config, num_shard)) for config in configs]
+    return [[(config, slices[rank]) for config, slices in splits] for rank in ranks]

@@ -1,7 +1,7 @@
 """How many shards there are, and the cores or the device of each."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lockstep_launcher.choices import Choices
 from lockstep_launcher.devices.base import Devices
@@ -10,6 +10,8 @@ from lockstep_launcher.host import Host
 from lockstep_launcher.settings import (
     BACKEND,
     COMPILE_CACHE,
+    HOST_RANK,
+    NUM_HOSTS,
     NUM_SHARD,
     NUM_THREADS,
     SHARDED,
@@ -23,21 +25,25 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Placement:
     num_threads: int
-    # By rank. Empty for a shard that is not pinned.
+    # For each of this host's shards. Empty for one that is not pinned.
     cores: list[list[int]]
     # There are more threads than cores, so a thread that waits must sleep and never spin.
     shared: bool
     devices: Devices | None = None
     shared_env: dict[str, str] = field(default_factory=dict)
+    first_rank: int = 0
 
     def environments(self) -> list[dict[str, str]]:
-        """By rank, for a new group."""
+        """For each shard of a new group."""
         ranks = len(self.cores)
         own = self.devices.environments(ranks) if self.devices else [{}] * ranks
         return [self.shared_env | env for env in own]
 
 
 def choose_num_shard(choices: Choices, host: Host, num_heads: int) -> int:
+    """Of all hosts together."""
+    hosts = choices[NUM_HOSTS]
+    num_heads = max(1, num_heads // hosts)
     if devices := host.devices:
         wanted = max(size for size in devices.group_sizes() if size <= num_heads)
         origin = (
@@ -50,14 +56,21 @@ def choose_num_shard(choices: Choices, host: Host, num_heads: int) -> int:
             (num_heads, "the number of attention heads"),
         ]
         wanted, origin = min(options, key=lambda pair: pair[0])
-    if choices[SHARDED] is False or (choices[SHARDED] and wanted == 1):
+    if hosts > 1:
+        wanted, origin = wanted * hosts, f"{origin}, on each of {hosts} hosts"
+    elif choices[SHARDED] is False or (choices[SHARDED] and wanted == 1):
         wanted, origin = 1 + bool(choices[SHARDED]), choices.origin(SHARDED)
     num_shard = choices.fill(NUM_SHARD, wanted, origin)
     if choices[SHARDED] and num_shard == 1:
         raise LaunchError(f"{choices.describe(SHARDED)}, but {choices.describe(NUM_SHARD)}.")
     if devices:
-        _check_devices(choices, devices, num_shard)
+        _check_devices(choices, devices, num_shard // hosts)
     return num_shard
+
+
+def own_ranks(choices: Choices, num_shard: int) -> range:
+    each = num_shard // choices[NUM_HOSTS]
+    return range(choices[HOST_RANK] * each, (choices[HOST_RANK] + 1) * each)
 
 
 def _check_devices(choices: Choices, devices: Devices, num_shard: int) -> None:
@@ -76,6 +89,11 @@ def _check_devices(choices: Choices, devices: Devices, num_shard: int) -> None:
 
 
 def place(choices: Choices, host: Host, num_shard: int) -> Placement:
+    ranks = own_ranks(choices, num_shard)
+    return replace(_place(choices, host, len(ranks)), first_rank=ranks.start)
+
+
+def _place(choices: Choices, host: Host, num_shard: int) -> Placement:
     if devices := host.devices:
         cache = choices[COMPILE_CACHE] if choices[BACKEND] == "cuda" else ""
         shared_env = {"TRITON_CACHE_DIR": cache} if cache else {}

@@ -10,7 +10,7 @@ from lockstep_launcher.choices import Choices
 from lockstep_launcher.devices.backend import fit_settings
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.host import Host
-from lockstep_launcher.placement import Placement, choose_num_shard, place
+from lockstep_launcher.placement import Placement, choose_num_shard, own_ranks, place
 from lockstep_launcher.units import size
 from lockstep_proto.settings_pb2 import Capacity
 from lockstep_shard.config import ModelConfig, ModelError
@@ -112,10 +112,11 @@ def _leave_room_for_output(choices: Choices, context: int) -> None:
 def _budget(
     choices: Choices, host: Host, configs: list[ModelConfig], num_shard: int, capacity: Capacity
 ) -> memory.Budget:
+    ranks = own_ranks(choices, num_shard)
     if host.devices:
         fraction = choices[s.CUDA_MEMORY_FRACTION]
-        return memory.device_budget(host.devices, configs, num_shard, capacity, fraction)
-    return memory.budget(host, configs, num_shard, capacity, choices[s.PAYLOAD_LIMIT])
+        return memory.device_budget(host.devices, configs, num_shard, capacity, fraction, ranks)
+    return memory.budget(host, configs, num_shard, capacity, choices[s.PAYLOAD_LIMIT], ranks)
 
 
 def _capacity(choices: Choices, total: int, context: int) -> Capacity:

@@ -1,13 +1,21 @@
 """Takes the public ports before any slow work, so that a clash shows at once."""
 
 import errno
+import ipaddress
 import logging
 import os
 import socket
 
 from lockstep_launcher.choices import Choices
 from lockstep_launcher.errors import LaunchError
-from lockstep_launcher.settings import GRPC_PORT, HOSTNAME, PORT, Setting
+from lockstep_launcher.settings import (
+    GROUP_PORT,
+    GRPC_PORT,
+    HOSTNAME,
+    LEADER_ADDRESS,
+    PORT,
+    Setting,
+)
 
 log = logging.getLogger(__name__)
 
@@ -26,19 +34,46 @@ def listen(choices: Choices) -> tuple[socket.socket, socket.socket]:
     return sockets[PORT], sockets[GRPC_PORT]
 
 
+def listen_for_hosts(choices: Choices, port: int) -> socket.socket:
+    """On every interface, unless the leader is named by its IP address."""
+    hostname = choices[LEADER_ADDRESS]
+    if not is_ip_address(hostname):
+        hostname = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    try:
+        return _open(hostname, port)
+    except OSError as error:
+        culprit = LEADER_ADDRESS if error.errno == errno.EADDRNOTAVAIL else GROUP_PORT
+        raise LaunchError(
+            f"Cannot listen for the other hosts on {address(hostname, port)}: "
+            f"{os.strerror(error.errno or 0)}. {choices.describe(culprit)}."
+        ) from error
+
+
+def is_ip_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
 def address(hostname: str, port: int) -> str:
     return f"[{hostname}]:{port}" if ":" in hostname else f"{hostname}:{port}"
+
+
+def _open(hostname: str, port: int) -> socket.socket:
+    return socket.create_server(
+        (hostname, port),
+        family=socket.AF_INET6 if ":" in hostname else socket.AF_INET,
+        backlog=BACKLOG,
+        dualstack_ipv6=hostname == "::" and socket.has_dualstack_ipv6(),
+    )
 
 
 def _listen(choices: Choices, setting: Setting[int]) -> socket.socket:
     hostname, port = choices[HOSTNAME], choices[setting]
     try:
-        listener = socket.create_server(
-            (hostname, port),
-            family=socket.AF_INET6 if ":" in hostname else socket.AF_INET,
-            backlog=BACKLOG,
-            dualstack_ipv6=hostname == "::" and socket.has_dualstack_ipv6(),
-        )
+        listener = _open(hostname, port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE and setting is GRPC_PORT and setting not in choices:
             log.warning("The default gRPC port, %d, is taken. Using a free one.", port)

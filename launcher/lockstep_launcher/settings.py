@@ -23,6 +23,7 @@ DEFAULT_BATCH_SIZE = 128
 SAGEMAKER_PORT = 8080
 LMI_QUEUE_SIZE = 1000
 DEFAULT_SPECULATE = 4
+LEAST_SECRET_LENGTH = 16
 DEFAULT_QUEUED_TOKENS = 1 << 20
 
 
@@ -252,6 +253,25 @@ TRANSPORT = Setting(
     "",
     "How the shards exchange their slices.",
     "the back end's fastest",
+)
+NUM_HOSTS = Setting(
+    "num-hosts", integer(1, 64), 1, "The hosts that the shards are spread over, in equal numbers."
+)
+HOST_RANK = Setting(
+    "host-rank", integer(0, 63), 0, "This host's number. Host 0 is the leader, and has the router."
+)
+LEADER_ADDRESS = Setting(
+    "leader-address", name("HOST"), "", "The leader's name or IP address, without a port."
+)
+GROUP_PORT = Setting(
+    "group-port", integer(1, 65535), 29500, "The port on which the leader admits the other hosts."
+)
+GROUP_SECRET = Setting(
+    "group-secret",
+    TOKEN,
+    "",
+    f"What the hosts know each other by: at least {LEAST_SECRET_LENGTH} characters.",
+    secret=True,
 )
 MAX_TOTAL_TOKENS: Setting[int | None] = Setting(
     "max-total-tokens",

@@ -50,6 +50,8 @@ def _name(model: Model) -> str:
 
 def _shard(plan: Plan, rank: int, shard: ShardReady) -> str:
     placement, weights = plan.placement, f"{size(shard.weight_bytes)} of weights"
+    if host := rank // len(placement.cores):
+        return f"on host {host} ({shard.address}), {weights}"
     if devices := placement.devices:
         return (
             f"on {devices.NOUN} {rank % len(devices.ids)} of the group ({devices.model}), {weights}"

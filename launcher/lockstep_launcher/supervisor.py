@@ -14,6 +14,8 @@ from typing import cast
 from lockstep_launcher.children import Child, Inbox, Report
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.group import Group
+from lockstep_launcher.hosts.leader import Workers
+from lockstep_launcher.hosts.link import Heard
 from lockstep_launcher.placement import Placement
 from lockstep_launcher.watchdog import AwakeClock, RestartPolicy
 from lockstep_proto.control_pb2 import (
@@ -56,6 +58,7 @@ class Supervisor:
         folder: Path,
         resize: Callable[[int], Settings],
         announce: Callable[[Mapping[int, ShardReady], str], bool],
+        workers: Workers | None = None,
     ) -> None:
         """`resize` gives the settings for a pool of the pages that the shards measured.
 
@@ -63,6 +66,9 @@ class Supervisor:
         whether to go on and serve.
         """
         self._resize = resize
+        self._workers = workers
+        # The hosts that the log last said it was waiting for.
+        self._awaited: list[int] = []
         self._settings = settings
         self._placement = placement
         self._freeze_timeout = freeze_timeout
@@ -72,7 +78,7 @@ class Supervisor:
         self._inbox: Inbox = queue.SimpleQueue()
         self._clock = AwakeClock(time.monotonic())
         self._policy = RestartPolicy()
-        self._group = Group(0, folder, settings.num_shard, self._clock.now)
+        self._group = Group(0, folder, settings.num_shard)
         self._has_served = False
         self._draining_since: float | None = None
         # Set once the server cannot go on.
@@ -86,12 +92,15 @@ class Supervisor:
             signal.signal(number, lambda number, _: self._inbox.put(signal.Signals(number)))
         self._router = self._start_router(http, grpc)
         try:
-            self._group.start(self._settings, self._placement, self._inbox)
+            if self._workers:
+                self._workers.admit(self._inbox)
+            self._start_group()
             while (status := self._turn()) is None:
                 pass
             return status
         finally:
-            Child.kill_all([self._router, *self._group.shards])
+            Child.kill_all([self._router])
+            self._group.stop()
 
     def _start_router(self, http: socket.socket, grpc: socket.socket) -> Child:
         # Our copies close first: the router frees the gRPC port by closing its own.
@@ -116,6 +125,9 @@ class Supervisor:
             self._on_router_message(cast(FromRouter, event.message))
         elif isinstance(event, Report) and event.child in self._group.shards:
             self._on_shard_report(event)
+        elif isinstance(event, Heard) and self._workers:
+            for report in self._workers.hear(event):
+                self._on_shard_report(report)
         if time.monotonic() > self._deadline:
             raise LaunchError(self._fatal or "The router did not drain in time, and was killed.")
         if not self._fatal and self._inbox.empty():
@@ -164,7 +176,7 @@ class Supervisor:
         group, was_up = self._group, self._group.is_up
         group.hear(report.child, cast(FromShard | None, report.message), self._clock.now)
         if group.is_up and not was_up:
-            up = GroupUp(epoch=group.epoch, addresses=group.addresses)
+            up = GroupUp(epoch=group.epoch, addresses=group.addresses, token=group.token)
             if self._settings.devices.least_pages:
                 self._settings = self._resize(group.ready[0].num_pages)
                 up.settings.CopyFrom(self._settings)
@@ -176,10 +188,16 @@ class Supervisor:
             raise LaunchError(
                 f"The server was not ready within the {self._load_timeout:g} seconds that "
                 "--load-timeout (LMI's model_loading_timeout) allows."
+                + "".join(f" Host {rank} has not joined." for rank in self._awaited)
             )
+        if not group.has_started:
+            self._start_group()
         if (cause := group.failure(self._freeze_timeout, now)) is None:
             return
         cause = cause.rstrip(".")
+        if self._workers and self._workers.lost_a_host:
+            self._restart(cause)
+            return
         if not self._has_served:
             raise LaunchError(f"The server could not start: {cause}.")
         served = None if group.serving_since is None else now - group.serving_since
@@ -195,11 +213,23 @@ class Supervisor:
         log.error("Restarting the shards, because %s.", cause)
         self._router.send(ToRouter(group_down=GroupDown(epoch=old.epoch, cause=cause)))
         old.stop()
-        self._group = Group(old.epoch + 1, self._folder, len(old.addresses), self._clock.now)
+        if self._workers:
+            self._workers.stop()
+        self._group = Group(old.epoch + 1, self._folder, self._settings.num_shard)
+        self._start_group()
+
+    def _start_group(self) -> None:
+        """Does nothing while a host is missing. Waiting for one is no failed restart."""
+        awaited, self._awaited = self._awaited, self._workers.missing if self._workers else []
+        if self._awaited:
+            if self._awaited != awaited:
+                log.info("Waiting for host %s.", ", ".join(map(str, self._awaited)))
+            return
+        now = self._clock.now
         try:
-            self._group.start(self._settings, self._placement, self._inbox)
-        except OSError as error:
-            self._group.complain(f"a shard could not be started: {error}", self._clock.now)
+            self._group.start(self._settings, self._placement, self._inbox, self._workers, now)
+        except (OSError, LaunchError) as error:
+            self._group.complain(f"a shard could not be started: {error}", now)
 
     def _expect_router_exit(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds + LAST_WORDS_SECONDS)

@@ -35,9 +35,10 @@ class ShardStart(_message.Message):
     NUM_THREADS_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
     SPIN_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     address: _builtins.str
-    """The gRPC address to listen on, such as "unix:/tmp/lockstep-x/0-1"."""
+    """The gRPC address to listen on, such as "unix:/tmp/lockstep-x/0/1". Port 0 is any free one."""
     rendezvous_folder: _builtins.str
     """An empty folder, new for each epoch, in which the ranks find each other."""
     num_threads: _builtins.int
@@ -49,6 +50,10 @@ class ShardStart(_message.Message):
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One core for each thread. Empty: do not pin."""
 
+    @_builtins.property
+    def network(self) -> Global___Network:
+        """Set if the group has several hosts."""
+
     def __init__(
         self,
         *,
@@ -59,14 +64,49 @@ class ShardStart(_message.Message):
         num_threads: _builtins.int = ...,
         cores: _abc.Iterable[_builtins.int] | None = ...,
         spin: _builtins.bool = ...,
+        network: Global___Network | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["network", b"network", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cores", b"cores", "num_threads", b"num_threads", "rank", b"rank", "rendezvous_folder", b"rendezvous_folder", "settings", b"settings", "spin", b"spin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cores", b"cores", "network", b"network", "num_threads", b"num_threads", "rank", b"rank", "rendezvous_folder", b"rendezvous_folder", "settings", b"settings", "spin", b"spin"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardStart: _TypeAlias = ShardStart  # noqa: Y015
+
+@_typing.final
+class Network(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STORE_HOST_FIELD_NUMBER: _builtins.int
+    STORE_PORT_FIELD_NUMBER: _builtins.int
+    STORE_FD_FIELD_NUMBER: _builtins.int
+    INTERFACE_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    store_host: _builtins.str
+    """Where the ranks meet. Rank 0 inherits the socket that listens there."""
+    store_port: _builtins.int
+    store_fd: _builtins.int
+    interface: _builtins.str
+    """The network interface that leads to the other hosts."""
+    token: _builtins.str
+    """New for each epoch. A shard answers only calls that bring it."""
+    def __init__(
+        self,
+        *,
+        store_host: _builtins.str = ...,
+        store_port: _builtins.int = ...,
+        store_fd: _builtins.int = ...,
+        interface: _builtins.str = ...,
+        token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interface", b"interface", "store_fd", b"store_fd", "store_host", b"store_host", "store_port", b"store_port", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Network: _TypeAlias = Network  # noqa: Y015
 
 @_typing.final
 class FromShard(_message.Message):
@@ -109,20 +149,24 @@ class ShardReady(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     NUM_PAGES_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     kernels: _builtins.str
     weight_bytes: _builtins.int
     num_pages: _builtins.int
     """In the pool. The same on every rank."""
+    address: _builtins.str
+    """Where it listens."""
     def __init__(
         self,
         *,
         kernels: _builtins.str = ...,
         weight_bytes: _builtins.int = ...,
         num_pages: _builtins.int = ...,
+        address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kernels", b"kernels", "num_pages", b"num_pages", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "kernels", b"kernels", "num_pages", b"num_pages", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -239,7 +283,10 @@ class GroupUp(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     ADDRESSES_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
+    token: _builtins.str
+    """See Network."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """By rank."""
@@ -254,10 +301,11 @@ class GroupUp(_message.Message):
         epoch: _builtins.int = ...,
         addresses: _abc.Iterable[_builtins.str] | None = ...,
         settings: _settings_pb2.Settings | None = ...,
+        token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "epoch", b"epoch", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "epoch", b"epoch", "settings", b"settings", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,10 +29,11 @@ def serve(launcher: Channel, start: ShardStart) -> NoReturn:
 
     heart.backend = backend = open_backend(start)
     runner, info, weight_bytes, pages = load_shard(backend, start.settings, start.rank)
-    service = ShardService(info, start.address)
+    service = ShardService(info, start.address, start.network.token)
     # A full collection would walk all of torch's objects in the middle of a step.
     gc.freeze()
     ready = ShardReady(kernels=backend.kernels, weight_bytes=weight_bytes, num_pages=pages)
+    ready.address = service.address
     launcher.send(FromShard(ready=ready))
     while True:
         step = service.steps.get()

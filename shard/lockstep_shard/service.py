@@ -1,5 +1,6 @@
 """The shard's gRPC service. Its threads receive and send, so that the step loop only computes."""
 
+import hmac
 import queue
 import threading
 from collections.abc import Iterator
@@ -22,25 +23,35 @@ _OPTIONS = [
 class ShardService(ShardServicer):
     """The router keeps at most two steps in flight, which bounds both queues."""
 
-    def __init__(self, info: ShardInfo, address: str) -> None:
+    def __init__(self, info: ShardInfo, address: str, token: str = "") -> None:
         self.steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
         self.results: queue.SimpleQueue[StepResult] = queue.SimpleQueue()
         self._info = info
+        self._token = token
         self._stream = threading.Lock()
         self._server = grpc.server(ThreadPoolExecutor(2), options=_OPTIONS)
         add_ShardServicer_to_server(self, self._server)
-        self._server.add_insecure_port(address)
+        port = self._server.add_insecure_port(address)
+        is_unix = address.startswith("unix:")
+        self.address = address if is_unix else f"{address.rpartition(':')[0]}:{port}"
         self._server.start()
 
     def Describe(self, request: DescribeRequest, context: grpc.ServicerContext) -> ShardInfo:
+        self._admit(context)
         return self._info
 
     def Run(self, steps: Iterator[Step], context: grpc.ServicerContext) -> Iterator[StepResult]:
+        self._admit(context)
         if not self._stream.acquire(blocking=False):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "A shard serves only one stream.")
         threading.Thread(target=self._receive, args=[steps], daemon=True).start()
         while True:
             yield self.results.get()
+
+    def _admit(self, context: grpc.ServicerContext) -> None:
+        given = str(dict(context.invocation_metadata()).get("token", ""))
+        if not hmac.compare_digest(given.encode(), self._token.encode()):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "Only the router may call a shard.")
 
     def _receive(self, steps: Iterator[Step]) -> None:
         try:

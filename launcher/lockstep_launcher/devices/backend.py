@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 GPU_PREFILL_TOKENS = 4096
 _CPU_TRANSPORTS = {"cpu": ["shared-memory", "gloo"], "portable": ["gloo"]}
+_NETWORKED = ("nccl", "gloo")
 # The back ends on which each of these has an effect.
 _MEANINGFUL: dict[s.Setting[object], tuple[str, ...]] = {
     s.CPU_KERNELS: ("cpu",),
@@ -62,10 +63,15 @@ def fit_settings(choices: Choices, devices: Devices | None) -> None:
     """Fills in the defaults that follow from the back end, and tells what has no effect on it."""
     backend = choices.fill(s.BACKEND, "cpu", "finding no accelerator")
     transports = devices.transports if devices else _CPU_TRANSPORTS[backend]
+    where = ""
+    if choices[s.NUM_HOSTS] > 1:
+        transports, where = [t for t in transports if t in _NETWORKED], " between hosts"
+        if backend == "neuron":
+            raise LaunchError(f"{choices.describe(s.NUM_HOSTS)}, but Neuron groups have one host.")
     if choices.fill(s.TRANSPORT, transports[0]) not in transports:
         raise LaunchError(
             f"{choices.describe(s.TRANSPORT)}, but the {backend} back end has "
-            f"{' and '.join(transports)}."
+            f"{' and '.join(transports)}{where}."
         )
     for setting, backends in _MEANINGFUL.items():
         if setting in choices and backend not in backends:

@@ -168,7 +168,10 @@ class Engine:
         try:
             async with asyncio.TaskGroup() as watching:
                 watching.create_task(watch())
-                async with connect(group.addresses) as shards, asyncio.TaskGroup() as tasks:
+                async with (
+                    connect(group.addresses, group.token) as shards,
+                    asyncio.TaskGroup() as tasks,
+                ):
                     for rank in range(len(group.addresses)):
                         tasks.create_task(shards.receive(rank, self._record))
                     tasks.create_task(self._send_steps(shards))

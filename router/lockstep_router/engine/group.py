@@ -27,11 +27,15 @@ class BrokenStream(Exception):
 
 
 class ShardGroup:
-    def __init__(self, channels: Sequence[grpc.aio.Channel], infos: Sequence[ShardInfo]) -> None:
+    def __init__(
+        self, channels: Sequence[grpc.aio.Channel], infos: Sequence[ShardInfo], token: str
+    ) -> None:
         self.infos = infos
         # With no serializer, the same bytes can be written to every rank.
         self._calls: list[grpc.aio.StreamStreamCall[bytes, StepResult]] = [
-            channel.stream_stream(_RUN, response_deserializer=StepResult.FromString)()
+            channel.stream_stream(_RUN, response_deserializer=StepResult.FromString)(
+                metadata=[("token", token)]
+            )
             for channel in channels
         ]
         self._results: list[deque[StepResult]] = [deque() for _ in channels]
@@ -55,15 +59,16 @@ class ShardGroup:
 
 
 @contextlib.asynccontextmanager
-async def connect(addresses: Sequence[str]) -> AsyncIterator[ShardGroup]:
+async def connect(addresses: Sequence[str], token: str = "") -> AsyncIterator[ShardGroup]:
     async with contextlib.AsyncExitStack() as stack:
         channels, infos = [], []
         for rank, address in enumerate(addresses):
             channel = await stack.enter_async_context(grpc.aio.insecure_channel(address, _OPTIONS))
             channels.append(channel)
             with _reaching(rank):
-                infos.append(await ShardStub(channel).Describe(DescribeRequest()))
-        yield ShardGroup(channels, infos)
+                describe = ShardStub(channel).Describe
+                infos.append(await describe(DescribeRequest(), metadata=(("token", token),)))
+        yield ShardGroup(channels, infos, token)
 
 
 @contextlib.contextmanager

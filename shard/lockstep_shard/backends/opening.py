@@ -1,7 +1,5 @@
 """Opens the back end that the launcher chose. Each is imported only if it is the one."""
 
-from pathlib import Path
-
 import torch
 from torch.distributed import Store  # type: ignore[attr-defined]
 
@@ -22,9 +20,7 @@ def open_backend(start: ShardStart) -> Backend:
     # A pool of torch's own would compete with the kernels', or choose the order of a sum.
     torch.set_num_threads(1)
     dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}[settings.dtype]
-    store = None
-    if settings.num_shard > 1:
-        store = peers.meet(Path(start.rendezvous_folder), start.rank, settings.num_shard)
+    store = peers.meet(start) if settings.num_shard > 1 else None
     opener = {"cpu": _cpu, "cuda": _cuda, "neuron": _fixed, "portable": _fixed}[settings.backend]
     return opener(start, dtype, store)
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from lockstep_proto.control_pb2 import ShardStart
 from lockstep_shard.errors import ShardError
 
 # Ranks may load at very different speeds. It is the launcher that notices a dead or frozen one.
@@ -23,9 +24,28 @@ FIRST_EXCHANGE_SECONDS = 120.0
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
-def meet(folder: Path, rank: int, size: int) -> Store:
-    """Blocks until all ranks have come. They meet in a file, so that no port can clash."""
-    store = FileStore(str(folder / "store"), size)
+def meet(start: ShardStart) -> Store:
+    """Blocks until all ranks have come. On one host they meet in a file, so no port can clash."""
+    rank, size, network = start.rank, start.settings.num_shard, start.network
+    # Otherwise they listen on the address of the host's name.
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if not start.HasField("network"):
+            os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
+        elif network.interface:
+            os.environ.setdefault(name, network.interface)
+    store: Store
+    if start.HasField("network"):
+        shared = TCPStore(
+            network.store_host,
+            network.store_port,
+            is_master=rank == 0,
+            timeout=PEER_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=network.store_fd if rank == 0 else None,
+        )
+        store = PrefixStore(network.token, shared)
+    else:
+        store = FileStore(str(Path(start.rendezvous_folder, "store")), size)
     store.set_timeout(PEER_TIMEOUT)
     store.set(f"here {rank}", "")
     store.wait([f"here {peer}" for peer in range(size)])
@@ -33,9 +53,6 @@ def meet(folder: Path, rank: int, size: int) -> Store:
 
 
 def init_group(library: str, store: Store, rank: int, size: int, **options: Any) -> None:
-    # Otherwise they listen on the address of the host's name.
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
     dist.init_process_group(
         library, store=store, rank=rank, world_size=size, timeout=PEER_TIMEOUT, **options
     )

@@ -1,0 +1,1 @@
+"""One group of shards over several hosts. See hosts.proto."""
