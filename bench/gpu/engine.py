@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lockstep_proto.settings_pb2 import Settings
 from lockstep_proto.shard_pb2 import Sampling, SequenceStart, Step, Work
-from lockstep_shard import self_test
 from lockstep_shard.backends.base import Backend
 from lockstep_shard.backends.cuda.backend import CudaBackend
 from lockstep_shard.footprint import PAGE_SIZE
@@ -53,13 +52,7 @@ class CublasBackend(CudaBackend):
 
 def skip_collectives(backend: Backend) -> None:
     """What it records from now on gives wrong tokens, in the time of one rank's own work."""
-    gather = backend.all_gather
-
-    def only_in_the_self_test(buffer: Tensor, columns: Sequence[range]) -> None:
-        if len(buffer) == self_test.ROWS:
-            gather(buffer, columns)
-
-    backend.all_gather = only_in_the_self_test  # type: ignore[method-assign]
+    backend.all_gather = lambda buffer, columns: None  # type: ignore[method-assign]
 
 
 class Engine:
@@ -67,7 +60,8 @@ class Engine:
         def weights(folder: Path, dtype: torch.dtype) -> CheckpointReader:
             return RandomWeights(backend)
 
-        shard = load_shard(backend, settings, rank, weights)
+        # Neither cuBLAS nor a shard without collectives would pass the self-test.
+        shard = load_shard(backend, settings, rank, weights, test=lambda *_: None)
         self.weight_bytes = shard.weight_bytes
         self._runner = shard.runner
         self._ids = itertools.count(1)

@@ -12,6 +12,7 @@ from lockstep_launcher.children import Child, Inbox, Report, socket_folder
 from lockstep_launcher.choices import Choices
 from lockstep_launcher.devices.backend import find_devices
 from lockstep_launcher.devices.base import Devices
+from lockstep_launcher.devices.neuron import planned_cores
 from lockstep_launcher.errors import LaunchError
 from lockstep_launcher.handover import to_message
 from lockstep_launcher.host import read_host
@@ -56,7 +57,9 @@ def _typed(parse: parsers.Parser[int]) -> Callable[[str], int]:
 
 
 def _check(choices: Choices, devices: int | None, device_memory: int) -> None:
-    if devices:
+    if devices and choices[BACKEND] == "neuron":
+        host = read_host(planned_cores(devices, device_memory))
+    elif devices:
         choices.fill(BACKEND, "cuda", "the flag --devices")
         host = read_host(Devices([str(number) for number in range(devices)], device_memory))
     else:

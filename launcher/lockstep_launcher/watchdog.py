@@ -4,6 +4,8 @@ from lockstep_proto.control_pb2 import Heartbeat
 
 # A shard sends no heartbeat until Python has imported it, which a cold network disk makes slow.
 IMPORT_SECONDS = 600
+# While the shards load, each may be slow, but not all may wait for the others.
+DEADLOCK_SECONDS = 300
 MAX_FAILED_RESTARTS = 3
 # The router needs up to 6 to single out a request that crashes the shards, and clients retry.
 MAX_SHORT_EPOCHS = 30
@@ -36,10 +38,15 @@ class Watchdog:
         self._latest: dict[int, Heartbeat] = {}
         # When a rank last made progress, or none was busy.
         self._moved_at = now
+        # When a rank last made progress, or one was not waiting.
+        self._free_at = now
 
     def hear(self, rank: int, beat: Heartbeat, now: float) -> None:
-        if not self._busy() or beat.progress != self._latest.get(rank, Heartbeat()).progress:
+        has_moved = beat.progress != self._latest.get(rank, Heartbeat()).progress
+        if has_moved or not self._busy():
             self._moved_at = now
+        if has_moved or not beat.waiting_for_peers or len(self._latest) < len(self._heard_at):
+            self._free_at = now
         self._latest[rank] = beat
         self._heard_at[rank] = now
 
@@ -51,6 +58,8 @@ class Watchdog:
         for rank, heard_at in sorted(enumerate(self._heard_at), key=lambda pair: pair[1]):
             if now - heard_at >= (patience if rank in self._latest else IMPORT_SECONDS):
                 return f"rank {rank} is frozen: it has been silent for {now - heard_at:.1f} s"
+        if not self._busy() and min(self._heard_at) - self._free_at >= DEADLOCK_SECONDS:
+            return f"every rank has been waiting for the others for {DEADLOCK_SECONDS} s"
         if not stalled:
             return None
         stall = f"no progress for {now - self._moved_at:.1f} s"

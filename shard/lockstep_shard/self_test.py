@@ -153,12 +153,17 @@ class _SelfTest:
         ops, mine, width = self._ops, columns[rank], columns[-1].stop
         pattern = torch.arange(ROWS * width, dtype=torch.float32).view(ROWS, width)
         gathered, merged = (ops.buffer(ROWS, width, torch.float32) for _ in range(2))
-        gathered[:, mine.start : mine.stop] = ops.constant(pattern[:, mine.start : mine.stop])
-        merged.copy_(ops.constant(pattern * (torch.arange(ROWS) % len(columns) == rank)[:, None]))
-        ops.record(lambda: ops.all_gather(gathered, columns))(ROWS)
-        ops.record(lambda: ops.all_merge(merged))(ROWS)
-        if not torch.equal(gathered.cpu(), pattern) or not torch.equal(merged.cpu(), pattern):
-            raise self._failure("all-gather", "did not deliver a known pattern")
+        own_columns = torch.zeros_like(pattern)
+        own_columns[:, mine.start : mine.stop] = pattern[:, mine.start : mine.stop]
+        own_rows = pattern * (torch.arange(ROWS) % len(columns) == rank)[:, None]
+        gather = ops.record(lambda: ops.all_gather(gathered, columns))
+        merge = ops.record(lambda: ops.all_merge(merged))
+        for rows in (ROWS, 1, 1):
+            for replay, buffer, own in ((gather, gathered, own_columns), (merge, merged, own_rows)):
+                buffer.copy_(ops.constant(own))
+                replay(rows)
+                if not torch.equal(buffer.cpu()[:rows], pattern[:rows]):
+                    raise self._failure("all-gather", "did not deliver a known pattern")
 
     def _values(self, rows: int, width: int) -> Tensor:
         """On the host. 16 bits hold them exactly, so that the reference has the same inputs."""
@@ -184,11 +189,14 @@ class _SelfTest:
         if not torch.allclose(out.cpu().float(), expected, rtol=0.02, atol=0.02):
             raise self._failure(name, "disagrees with torch")
         among_many = out.cpu()[-1].clone()
-        for x, last in zip(inputs, last_inputs, strict=True):
-            x[0] = last
-        replay(1)
-        if not torch.equal(out.cpu()[0], among_many):
-            raise self._failure(name, "gives a row other bits alone than in a batch")
+        # The second time, a back end that captures graphs replays one.
+        for _ in range(2):
+            out[0] = 0
+            for x, last in zip(inputs, last_inputs, strict=True):
+                x[0] = last
+            replay(1)
+            if not torch.equal(out.cpu()[0], among_many):
+                raise self._failure(name, "gives a row other bits alone than in a batch")
 
     def _failure(self, name: str, problem: str) -> ShardError:
         return ShardError(

@@ -44,13 +44,14 @@ def load_shard(
     settings: Settings,
     rank: int,
     open_reader: Callable[[Path, torch.dtype], CheckpointReader] = CheckpointReader,
+    test: Callable[[Backend, ModelConfig, list[Slice], int], None] = self_test,
 ) -> Shard:
     named = [model for model in (settings.model, settings.draft_model) if model.path]
     configs = [read_config(Path(m.path)).stretched(m.rope_scaling, m.rope_factor) for m in named]
     splits = [split_model(config, settings.num_shard) for config in configs]
     # Before the weights are loaded, so that its matrices do not add to the peak of memory.
     for config, slices in zip(configs, splits, strict=True):
-        self_test(backend, config, slices, rank)
+        test(backend, config, slices, rank)
     models = []
     for model, config, slices in zip(named, configs, splits, strict=True):
         reader = open_reader(Path(model.path), backend.dtype)
@@ -95,8 +96,11 @@ def _measure_pool(
     capacity.CopyFrom(settings.capacity)
     capacity.num_pages = 0
     executors = _prepare(backend, models, capacity, rank)
+    # Capturing a graph frees the largest step's temporaries. This round captures nothing.
+    for executor in executors:
+        warm_up(backend, executor, capacity)
     spare = backend.spare_bytes()
-    del executors
+    del executors, executor
     gc.collect()
     page = sum(page_bytes(model.config, model.slices[rank]) for model in models)
     pages, least = backend.least_of_ranks(spare // page), settings.devices.least_pages

@@ -87,6 +87,29 @@ def test_a_gpu_that_cannot_be_used_stops_start_up(plan, tmp_path, monkeypatch):
     assert "2.13.0+cpu was built without CUDA" in refusal(nvidia_smi(tmp_path))
 
 
+def test_a_gpu_whose_driver_did_not_load_is_not_passed_over(tmp_path, caplog):
+    broken = tool(tmp_path, "nvidia-smi", "couldn't communicate with the NVIDIA driver", 9)
+    assert nvidia.find_gpus(broken, tmp_path) is None
+    assert "couldn't communicate" in caplog.text
+    card = tmp_path / "sys/bus/pci/devices/0000:00:1e.0"
+    card.mkdir(parents=True)
+    (card / "vendor").write_text("0x10de\n")
+    (card / "class").write_text("0x030200\n")
+    with pytest.raises(LaunchError, match=r"on the PCI bus.*couldn't communicate"):
+        nvidia.find_gpus(broken, tmp_path)
+    assert nvidia.find_gpus({"PATH": ""}, tmp_path) is None
+    assert "it has no driver here" in caplog.text
+
+
+def test_a_driver_too_old_for_the_query_is_refused_with_both_versions(plan, tmp_path):
+    environ = tool(tmp_path, "nvidia-smi", "470.82.01, Tesla A100")
+    script = (tmp_path / "nvidia-smi").read_text()
+    old = script.replace("\n", '\ncase "$1" in *compute_cap*) exit 2;; esac\n', 1)
+    (tmp_path / "nvidia-smi").write_text(old)
+    with pytest.raises(LaunchError, match=r"470\.82\.01, but torch 2\.13\.0"):
+        plan(environ)
+
+
 def test_torchs_versions_are_read_without_importing_it():
     import torch
 
@@ -171,6 +194,7 @@ def test_check_plans_70b_on_an_inf2_48xlarge(tmp_path):
         rows = [line.split() for line in text.splitlines() if line]
         assert [row[:3] for row in rows if row[0] == "23"] == [["23", "61-63", "7"]]
         assert [row[1] for row in rows if row[0] == "--max-total-tokens"] == ["131072"]
+        assert [row[1] for row in rows if row[0] == "--transport"] == ["xla"]
 
 
 def test_a_shard_names_the_neuron_package_that_it_lacks(tmp_path, tiny_model):

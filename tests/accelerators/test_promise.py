@@ -1,5 +1,6 @@
 """The promise on the other back ends, with real servers."""
 
+import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -96,6 +97,9 @@ def test_cuda_graphs_and_large_steps_change_no_bit(tiny_model, backend, alone):
 @slow
 @needs_triton
 def test_the_pool_is_sized_by_the_memory_that_is_left_after_warm_up(tmp_path):
+    # What earlier tests left cached on the GPU would count against the fraction.
+    gc.collect()
+    torch.cuda.empty_cache()
     # Its context is so long that a full batch could use any amount.
     model = build_checkpoint(tmp_path, num_hidden_layers=1, max_position_embeddings=1 << 22)
     flags = ["--num-shard", 1, "--max-batch-prefill-tokens", 8, "--max-batch-size", 16]

@@ -11,17 +11,26 @@ from tests.shard.harness import Harness, random_tokens
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.accelerators
-def test_xla_gives_right_tokens_with_no_late_compilation_or_fallback(tiny_model):
-    paths = os.pathsep.join(str(ROOT / folder) for folder in (".", "proto", "shard"))
+pytestmark = pytest.mark.accelerators
+
+
+def run_on_xla(module, *arguments, **env):
+    env["PJRT_DEVICE"] = "CPU"
+    env["PYTHONPATH"] = os.pathsep.join(str(ROOT / folder) for folder in (".", "proto", "shard"))
     # torch-xla links against Python's shared library.
-    env = {
-        "PJRT_DEVICE": "CPU",
-        "PYTHONPATH": paths,
-        "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
-    }
-    command = [ROOT / ".venv-xla/bin/python", "-m", "tests.accelerators.xla_run", tiny_model]
-    report = json.loads(subprocess.check_output(command, env=os.environ | env))
+    env["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
+    command = [ROOT / ".venv-xla/bin/python", "-m", f"tests.accelerators.{module}", *arguments]
+    return subprocess.check_output(command, env=os.environ | env, text=True)
+
+
+def test_the_collectives_of_two_ranks_are_in_the_graph():
+    graph = run_on_xla("xla_collectives", CPU_NUM_DEVICES="2")
+    assert "all-gather" in graph
+    assert "all-reduce" in graph
+
+
+def test_xla_gives_right_tokens_with_no_late_compilation_or_fallback(tiny_model):
+    report = json.loads(run_on_xla("xla_run", tiny_model))
     assert report["compiled_at_start"] > 0
     assert (report["compiled_later"], report["fallbacks"]) == (0, [])
     assert report["alone"] == report["together"]

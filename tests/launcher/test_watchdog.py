@@ -96,3 +96,15 @@ def test_restarts_are_given_up_only_when_they_do_not_help():
     assert objections([0.1] * 20 + [60] + [0.1] * 20) == []
     assert objections([0.1] * 30) == [29]
     assert objections([0.1, None] * 30)[0] == 58
+
+
+def test_ranks_that_all_wait_while_loading_are_named_but_a_slow_one_is_not():
+    for slow_rank_waits, cause in (
+        (False, None),
+        (True, "every rank has been waiting for the others for 300 s"),
+    ):
+        watchdog = Watchdog(2, 0)
+        for now in range(310):
+            watchdog.hear(0, Heartbeat(waiting_for_peers=True), now)
+            watchdog.hear(1, Heartbeat(waiting_for_peers=slow_rank_waits), now)
+        assert watchdog.frozen(20, 310) == cause

@@ -1,6 +1,7 @@
 """Finds the NeuronCores through neuron-ls, and gives each rank one."""
 
 import json
+import logging
 import re
 import shutil
 import socket
@@ -11,6 +12,8 @@ from typing import Any
 
 from lockstep_launcher.devices.base import WAY_OUT, Devices, run_tool
 from lockstep_launcher.errors import LaunchError
+
+log = logging.getLogger(__name__)
 
 GIB = 1 << 30
 # What NeuronLink's layout allows. For later chips, powers of 2 are assumed.
@@ -75,15 +78,24 @@ def find_cores(environ: Mapping[str, str], root: Path, cache: str) -> NeuronCore
     else:
         return None
     try:
-        chips = _chips(run_tool(["neuron-ls", "--json-output"], environ, sign))
-    except LaunchError:
+        chips = _chips(
+            run_tool(["neuron-ls", "--json-output"], environ, sign or "Looked for Neuron")
+        )
+    except LaunchError as error:
         if sign:
             raise
+        log.warning("%s", str(error).removesuffix(WAY_OUT) + "No NeuronCore is used.")
         return None
     first, there = chips[0], [core for chip in chips for core in chip["neuroncore_ids"]]
     model, memory = _model(chips), first["memory_size"] // first["nc_count"]
     ids = [str(core) for core in _visible(environ, there)]
     return NeuronCores(ids, memory, model, shared=_shared(environ, first, cache))
+
+
+def planned_cores(count: int, memory: int) -> NeuronCores:
+    """Another machine's, for `lockstep check`. Inf2 has at most 24 cores, of 16 GiB like Trn1's."""
+    model = "Trn2" if memory > 16 * GIB else "Inf2" if count <= 24 else "Trn1"
+    return NeuronCores([str(number) for number in range(count)], memory, model)
 
 
 def _chips(text: str) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Finds the GPUs through nvidia-smi, since loading CUDA takes seconds and holds memory."""
 
 import importlib.util
+import logging
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from lockstep_launcher.cgroups import read_words
 from lockstep_launcher.devices.base import WAY_OUT, Devices, run_tool
 from lockstep_launcher.errors import LaunchError
+
+log = logging.getLogger(__name__)
 
 # The first with bfloat16.
 LEAST_CAPABILITY = 8.0
@@ -53,14 +57,19 @@ def find_gpus(environ: Mapping[str, str], root: Path) -> Gpus | None:
         sign = "There is an NVIDIA GPU in /dev"
     elif shutil.which("nvidia-smi", path=environ.get("PATH", "")):
         # CUDA's base images have the tool, and set the variable, with or without a GPU.
-        sign = ""
+        sign = "There is an NVIDIA GPU on the PCI bus" * _is_on_the_bus(root)
     else:
+        # A container sees the host's bus, whatever devices it was given.
+        if _is_on_the_bus(root):
+            log.warning("The NVIDIA GPU on the PCI bus is not used: it has no driver here.")
         return None
     try:
-        gpus = _parse(run_tool(["nvidia-smi", *_QUERY], environ, sign))
-    except LaunchError:
+        gpus = _parse(run_tool(["nvidia-smi", *_QUERY], environ, sign or "Looked for a GPU"))
+    except LaunchError as error:
+        _refuse_old_driver(environ)
         if sign:
             raise
+        log.warning("%s", str(error).removesuffix(WAY_OUT) + "No GPU is used.")
         return None
     # NVIDIA's runtime leaves a container only those that it names, and numbers them afresh.
     if container not in ("all", "void", "") and len(_split(container)) < len(gpus):
@@ -75,16 +84,39 @@ def find_gpus(environ: Mapping[str, str], root: Path) -> Gpus | None:
 
 def check_torch(gpus: Devices) -> None:
     """Before the weights are downloaded. The shards find out the rest when they open the GPU."""
+    _check_driver(gpus.model, gpus.driver)
+
+
+def _refuse_old_driver(environ: Mapping[str, str]) -> None:
+    """Drivers before 510 do not know all of the query's fields."""
+    try:
+        query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
+        text = run_tool(query, environ, "")
+    except LaunchError:
+        return
+    if found := re.match(r"([0-9]+\.[0-9.]+), (.+)", text):
+        _check_driver(found[2], found[1])
+
+
+def _is_on_the_bus(root: Path) -> bool:
+    return any(
+        read_words(device / "vendor") == ["0x10de"]
+        and "".join(read_words(device / "class")).startswith("0x03")
+        for device in root.glob("sys/bus/pci/devices/*")
+    )
+
+
+def _check_driver(model: str, driver: str) -> None:
     version, cuda = torch_build()
     if cuda is None:
         raise LaunchError(
-            f"There is a GPU ({gpus.model}, driver {gpus.driver}), but torch {version} was built "
+            f"There is a GPU ({model}, driver {driver}), but torch {version} was built "
             f"without CUDA. Install one that has it. {WAY_OUT}"
         )
     least = LEAST_DRIVER.get(int(cuda.partition(".")[0]), 0)
-    if int(gpus.driver.partition(".")[0]) < least:
+    if int(driver.partition(".")[0]) < least:
         raise LaunchError(
-            f"The NVIDIA driver is {gpus.driver}, but torch {version} was built for CUDA {cuda}, "
+            f"The NVIDIA driver is {driver}, but torch {version} was built for CUDA {cuda}, "
             f"which needs {least} or later. Upgrade the driver, or install a torch for an older "
             f"CUDA. {WAY_OUT}"
         )

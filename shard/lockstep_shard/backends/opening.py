@@ -1,5 +1,7 @@
 """Opens the back end that the launcher chose. Each is imported only if it is the one."""
 
+import functools
+
 import torch
 from torch.distributed import Store  # type: ignore[attr-defined]
 
@@ -12,6 +14,11 @@ _NCCL_ADVICE = (
     "The GPUs probably cannot reach each other directly, as with PCIe ACS or the IOMMU on. Try "
     "NCCL_P2P_DISABLE=1, give the container 1 GiB of /dev/shm, and see NCCL_DEBUG=INFO."
 )
+_NEURON_ADVICE = (
+    "Another program may hold the cores or the root port, or the cores' links may not allow a "
+    "group of this size. See NEURON_RT_LOG_LEVEL=INFO."
+)
+_NEURON_COMPILE_SECONDS = 480
 
 
 def open_backend(start: ShardStart) -> Backend:
@@ -54,7 +61,7 @@ def _cuda(start: ShardStart, dtype: torch.dtype, store: Store | None) -> Backend
             torch.cuda.set_device(gpu.device)
         options = {"device_id": gpu.device} if is_nccl else {}
         peers.init_group(settings.transport, store, rank, settings.num_shard, **options)
-        others.merge(torch.zeros(1 << 16, device=gpu.device)).cpu()
+        others.greet(gpu.device)
 
     peers.within_deadline(connect, _NCCL_ADVICE)
     return CudaBackend(dtype, gpu, settings, others)
@@ -72,6 +79,8 @@ def _fixed(start: ShardStart, dtype: torch.dtype, store: Store | None) -> Backen
     if store is None:
         return FixedBackend(dtype, place)
     peers.init_group(settings.transport, store, start.rank, settings.num_shard)
-    return FixedBackend(
-        dtype, place, peers.Peers(store, start.rank, settings.num_shard, through_host=False)
-    )
+    others = peers.Peers(store, start.rank, settings.num_shard, through_host=False)
+    if settings.backend == "neuron":
+        greet = functools.partial(others.greet, place.kind)
+        peers.within_deadline(greet, _NEURON_ADVICE, _NEURON_COMPILE_SECONDS)
+    return FixedBackend(dtype, place, others)

@@ -58,8 +58,12 @@ def init_group(library: str, store: Store, rank: int, size: int, **options: Any)
     )
 
 
-def within_deadline(connect: Callable[[], None], advice: str) -> None:
-    """Runs the ranks' first exchange, which on a faulty link between devices never ends."""
+def within_deadline(connect: Callable[[], None], advice: str, compiling: float = 0) -> None:
+    """Runs the ranks' first exchange, which on a faulty link between devices never ends.
+
+    `compiling` is the seconds that a device may need to compile it.
+    """
+    seconds = FIRST_EXCHANGE_SECONDS + compiling
     done: Future[None] = Future()
 
     def run() -> None:
@@ -71,11 +75,11 @@ def within_deadline(connect: Callable[[], None], advice: str) -> None:
 
     threading.Thread(target=run, daemon=True).start()
     try:
-        done.result(FIRST_EXCHANGE_SECONDS)
+        done.result(seconds)
     except TimeoutError:
         raise ShardError(
             f"All ranks are running, but their first exchange has hung for "
-            f"{FIRST_EXCHANGE_SECONDS:g} seconds. {advice}"
+            f"{seconds:g} seconds. {advice}"
         ) from None
 
 
@@ -118,6 +122,12 @@ class Peers:
         total = (rows.cpu() if self.through_host else rows).contiguous()
         self._wait_for(lambda: dist.all_reduce(total))
         return total.to(rows.device)
+
+    def greet(self, device: torch.device) -> None:
+        """Runs each collective once, and waits for it."""
+        rows, columns = torch.zeros(1, self.size << 12).to(device), 1 << 12
+        parts = [range(rank * columns, (rank + 1) * columns) for rank in range(self.size)]
+        self.gatherer(parts, device)(self.merge(rows)).cpu()
 
     def least(self, value: int) -> int:
         """The least of all ranks' values. It goes through the store, so it needs no device."""

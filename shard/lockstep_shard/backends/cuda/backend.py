@@ -101,7 +101,14 @@ class CudaBackend:
         )
         ops()
         del self._program
-        return program
+
+        def replay(rows: int) -> None:
+            # A launch blocks once the GPU's queue is full.
+            self._synchronizing = True
+            program(rows)
+            self._synchronizing = False
+
+        return replay
 
     def _add(self, op: Callable[[int], object], out: Tensor) -> None:
         def counted(rows: int) -> None:

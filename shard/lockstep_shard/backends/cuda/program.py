@@ -1,5 +1,6 @@
 """Recorded ops, replayed as kernel launches or, for few rows, as one CUDA graph."""
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -59,11 +60,19 @@ class Program:
             self._graphs[size].replay()
             return
         self._launch(size or rows)
-        if size and self._captures:
-            self._graphs[size] = graph = torch.cuda.CUDAGraph()
+        if size and self._captures and self._ops:
+            self._capture(size)
+
+    def _capture(self, size: int) -> None:
+        self._graphs[size] = graph = torch.cuda.CUDAGraph()
+        # To destroy an unused graph during a capture is an error.
+        gc.disable()
+        try:
             # In the default mode, NCCL's watchdog thread would break the capture.
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
                 self._launch(size)
+        finally:
+            gc.enable()
 
     def _launch(self, rows: int) -> None:
         for op in self._ops:

@@ -29,7 +29,8 @@ class FixedBackend:
 
     def __init__(self, dtype: torch.dtype, device: Device, peers: Peers | None = None) -> None:
         self.dtype = dtype
-        self.name = device.name
+        # NumPy computes the logprobs.
+        self.name = f"{device.name}, numpy {np.__version__}"
         self.logit_rows = device.shapes.rows
         self._device, self._peers = device, peers
         self._progress = 0

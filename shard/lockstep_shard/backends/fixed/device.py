@@ -60,6 +60,9 @@ def xla(chip: str) -> Device:
     found = importlib.import_module("torch_xla.runtime").device_type()
     if found != "NEURON" and found != chip:
         raise ShardError(f"There are {chip} chips, but torch-xla would run on the {found}.")
+    # Without this, as torch-xla's own spawner does it, collectives take the group to be one rank.
+    model = importlib.import_module("torch_xla.core.xla_model")
+    model.set_replication(torch_xla.device(), model.get_xla_supported_devices())
     name = f"neuron, {chip}, xla {torch_xla.__version__}, compiler {_compiler()}"
     return Device(name, torch_xla.device(), NEURON_SHAPES, torch_xla.sync)
 
