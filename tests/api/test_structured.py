@@ -159,7 +159,7 @@ def test_properties_without_a_type_mean_an_object_with_just_those_keys(real_serv
 )
 def test_a_schema_is_not_tightened_beyond_what_it_requires(tiny_server, schema):
     # Quotes and closing braces are favoured, so that the output ends.
-    fields = {"prompt": "a", "temperature": 0, "max_tokens": 60, "logit_bias": {"1": 30, "92": 50}}
+    fields = {"prompt": "a", "temperature": 0, "max_tokens": 60, "logit_bias": {"1": 70, "92": 40}}
     (choice,) = answer(tiny_server, "/v1/completions", **fields, guided_json=schema)["choices"]
     jsonschema.validate(json.loads(choice["text"]), schema)
 

@@ -10,7 +10,7 @@ import pytest
 import lockstep_client
 from lockstep_client import AsyncClient, Client, FinishReason, GenerateResponse, InvalidRequest
 from lockstep_client.request import Options, generate_request
-from lockstep_proto.v1.lockstep_pb2 import GenerateRequest, Sampling
+from lockstep_proto.v1.lockstep_pb2 import Chat, GenerateRequest, Sampling
 from lockstep_proto.v1.lockstep_pb2_grpc import LockstepServicer, add_LockstepServicer_to_server
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -50,7 +50,9 @@ def test_the_servers_refusal_is_raised_with_its_cause(client):
 
 def test_every_field_of_the_protocol_is_an_option():
     fields = {*GenerateRequest.DESCRIPTOR.fields_by_name, *Sampling.DESCRIPTOR.fields_by_name}
-    assert set(Options.__annotations__) == fields - {"text", "token_ids", "chat", "sampling"}
+    fields |= {*Chat.DESCRIPTOR.fields_by_name}
+    given_otherwise = {"text", "token_ids", "chat", "messages", "sampling"}
+    assert set(Options.__annotations__) == fields - given_otherwise
     request = generate_request("a", {"stop": "end", "seed": 0, "top_p": None, "priority": -1})
     assert request == GenerateRequest(text="a", stop=["end"], sampling={"seed": 0}, priority=-1)
 

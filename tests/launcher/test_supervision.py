@@ -80,11 +80,11 @@ def events(lines):
 
 def test_the_summary(real_server):
     summary = real_server.log.partition("Lockstep is ready.\n")[2].splitlines()
-    rows = dict(re.split(r"  +", line.strip(), maxsplit=1) for line in summary[:13] if line)
+    rows = dict(re.split(r"  +", line.strip(), maxsplit=1) for line in summary[:14] if line)
     info = httpx.get(f"{real_server.url}/info").json()
     assert list(rows) == [
         *("Model", "Shard 0", "Shard 1", "Kernels", "Request", "Batch", "KV pool", "Prefix cache"),
-        *("Speculation", "Fingerprint", "HTTP", "gRPC"),
+        *("Speculation", "API", "Fingerprint", "HTTP", "gRPC"),
     ]
     assert rows["Model"] == f"{info['model_id']} at commit {info['model_sha'][:12]}, bfloat16"
     assert rows["Request"].startswith("8192 tokens")

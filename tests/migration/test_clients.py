@@ -51,7 +51,12 @@ def test_text_generations_chat(real_server):
         chunks = await text_generation.AsyncClient(real_server.url, timeout=120).chat(
             **options, stream=True
         )
-        return [chunk.choices[0].delta.content async for chunk in chunks]
+        texts = []
+        # This client cannot read the closing [DONE], from TGI either.
+        with pytest.raises(json.JSONDecodeError, match="char 2"):
+            async for chunk in chunks:
+                texts.append(chunk.choices[0].delta.content)
+        return texts
 
     assert "".join(asyncio.run(stream())) == whole.message.content
 

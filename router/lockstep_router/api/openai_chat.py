@@ -122,6 +122,9 @@ class ChatCall(OpenAiCall):
         if output.choice not in self._begun or self._repeats_role:
             self._begun.add(output.choice)
             message |= {"role": "assistant", "refusal": None}
+        if self._repeats_role and self.streams:
+            # That client also fails on a delta without this key.
+            message["tool_calls"] = None
         if self.request.tool_choice:
             self._add_calls(message, output)
         logprobs = None
