@@ -88,7 +88,7 @@ def test_the_footprint_is_what_a_shard_allocates(tiny_model):
         held = sum(matrix.nbytes for matrix in [*matrices, weights.embedding, weights.head])
         assert held == weight_bytes(config, share)
         page = cpu_backend().kv_cache(config.num_layers, 1, len(share.kv_heads), config.head_dim)
-        assert page.nbytes == page_bytes(config, share)
+        assert sum(layer.nbytes for layer in page) == page_bytes(config, share)
 
 
 def test_the_digest_follows_the_weights_and_not_the_split_or_the_files(tiny_model, tmp_path):

@@ -11,7 +11,9 @@ from transformers import LlamaForCausalLM
 
 from lockstep_proto.shard_pb2 import PagePair, SequenceStart, Step, Work
 from lockstep_shard.backends.cpu._kernels import instruction_sets
+from lockstep_shard.config import read_config
 from lockstep_shard.llama import ARITHMETIC_VERSION
+from lockstep_shard.rope import rope_table
 from tests.shard.harness import Harness, random_tokens, sampling
 from tests.support.checkpoints import TINY, build_checkpoint, random_weights, write_weights
 
@@ -60,7 +62,13 @@ def test_logprobs_match_transformers(tmp_path, dtype, checkpoint):
     reference = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = reference(ids[None, :-1]).logits[0].detach().log_softmax(1)
 
-    tolerance = {"bfloat16": 0.2, "float16": 0.025}[dtype]
+    rotary = reference.model.rotary_emb
+    waves = [wave[0].chunk(2, dim=1)[0] for wave in rotary(expected, torch.arange(300)[None])]
+    table = torch.from_numpy(rope_table(read_config(folder), 300))
+    assert (table - torch.cat(waves, dim=1)).abs().max() < 1e-4
+
+    # YaRN scales the attention scores up, and their rounding errors with them.
+    tolerance = {"bfloat16": 0.2, "float16": 0.025}[dtype] * rotary.attention_scaling**2
     logprobs = torch.tensor([token.logprob for token in scored])
     assert (logprobs - expected.gather(1, ids[1:, None])[:, 0]).abs().max() < tolerance
     top = torch.tensor([token.top_logprobs[:] for token in scored])
