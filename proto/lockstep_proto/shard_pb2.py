@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alockstep_proto/shard.proto\x12\x11lockstep.internal\"\x11\n\x0f\x44\x65scribeRequest\"\xa1\x01\n\tShardInfo\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\narithmetic\x18\x02 \x01(\t\x12\x16\n\x0eweights_digest\x18\x03 \x01(\x0c\x12)\n\x04\x63ost\x18\x04 \x01(\x0b\x32\x1b.lockstep.internal.StepCost\x12/\n\ndraft_cost\x18\x05 \x01(\x0b\x32\x1b.lockstep.internal.StepCost\"Q\n\x08StepCost\x12\x15\n\rfloor_seconds\x18\x01 \x01(\x01\x12\x15\n\rtoken_seconds\x18\x02 \x01(\x01\x12\x17\n\x0f\x63ontext_seconds\x18\x03 \x01(\x01\"y\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08released\x18\x02 \x03(\x04\x12%\n\x04work\x18\x03 \x03(\x0b\x32\x17.lockstep.internal.Work\x12,\n\x07\x63ompare\x18\x04 \x03(\x0b\x32\x1b.lockstep.internal.PagePair\"\xd5\x01\n\x04Work\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12/\n\x05start\x18\x02 \x01(\x0b\x32 .lockstep.internal.SequenceStart\x12\x11\n\tnew_pages\x18\x03 \x03(\r\x12\x12\n\nnum_tokens\x18\x04 \x01(\r\x12\x12\n\nmax_drafts\x18\x05 \x01(\r\x12\x16\n\x0e\x64raft_catch_up\x18\x06 \x01(\r\x12\r\n\x05masks\x18\x07 \x03(\x0c\x12\x0e\n\x06\x64rafts\x18\x08 \x03(\r\x12\x15\n\rmax_proposals\x18\t \x01(\r\"\xe3\x01\n\rSequenceStart\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12\x14\n\x0cnum_computed\x18\x03 \x01(\r\x12\x1a\n\x12num_draft_computed\x18\x04 \x01(\r\x12-\n\x08sampling\x18\x05 \x01(\x0b\x32\x1b.lockstep.internal.Sampling\x12\x14\n\x0ctop_logprobs\x18\x06 \x01(\r\x12\x1e\n\x11score_prompt_from\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x14\n\x12_score_prompt_from\"\xc6\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12>\n\nlogit_bias\x18\x08 \x03(\x0b\x32*.lockstep.internal.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\t \x01(\x04\x12\x14\n\x0c\x63hoice_index\x18\n \x01(\r\x12\x11\n\ttypical_p\x18\x0b \x01(\x02\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\")\n\x08PagePair\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x0e\n\x06second\x18\x02 \x01(\r\"\x88\x01\n\nStepResult\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12+\n\x04work\x18\x02 \x03(\x0b\x32\x1d.lockstep.internal.WorkResult\x12\x13\n\x0bpages_equal\x18\x03 \x03(\x08\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x16\n\x0ekernel_seconds\x18\x05 \x01(\x01\"\xb0\x01\n\nWorkResult\x12/\n\x07sampled\x18\x01 \x03(\x0b\x32\x1e.lockstep.internal.ScoredToken\x12.\n\x06prompt\x18\x02 \x03(\x0b\x32\x1e.lockstep.internal.ScoredToken\x12\x12\n\nnum_drafts\x18\x03 \x01(\r\x12\x1a\n\x12num_draft_computed\x18\x04 \x01(\r\x12\x11\n\tproposals\x18\x05 \x03(\r\"Q\n\x0bScoredToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x32\x98\x01\n\x05Shard\x12L\n\x08\x44\x65scribe\x12\".lockstep.internal.DescribeRequest\x1a\x1c.lockstep.internal.ShardInfo\x12\x41\n\x03Run\x12\x17.lockstep.internal.Step\x1a\x1d.lockstep.internal.StepResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alockstep_proto/shard.proto\x12\x11lockstep.internal\"\x11\n\x0f\x44\x65scribeRequest\"\xce\x01\n\tShardInfo\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\narithmetic\x18\x02 \x01(\t\x12\x16\n\x0eweights_digest\x18\x03 \x01(\x0c\x12)\n\x04\x63ost\x18\x04 \x01(\x0b\x32\x1b.lockstep.internal.StepCost\x12/\n\ndraft_cost\x18\x05 \x01(\x0b\x32\x1b.lockstep.internal.StepCost\x12\x14\n\x0cweight_bytes\x18\x06 \x01(\x04\x12\x15\n\rkv_pool_bytes\x18\x07 \x01(\x04\"Q\n\x08StepCost\x12\x15\n\rfloor_seconds\x18\x01 \x01(\x01\x12\x15\n\rtoken_seconds\x18\x02 \x01(\x01\x12\x17\n\x0f\x63ontext_seconds\x18\x03 \x01(\x01\"y\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08released\x18\x02 \x03(\x04\x12%\n\x04work\x18\x03 \x03(\x0b\x32\x17.lockstep.internal.Work\x12,\n\x07\x63ompare\x18\x04 \x03(\x0b\x32\x1b.lockstep.internal.PagePair\"\xd5\x01\n\x04Work\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12/\n\x05start\x18\x02 \x01(\x0b\x32 .lockstep.internal.SequenceStart\x12\x11\n\tnew_pages\x18\x03 \x03(\r\x12\x12\n\nnum_tokens\x18\x04 \x01(\r\x12\x12\n\nmax_drafts\x18\x05 \x01(\r\x12\x16\n\x0e\x64raft_catch_up\x18\x06 \x01(\r\x12\r\n\x05masks\x18\x07 \x03(\x0c\x12\x0e\n\x06\x64rafts\x18\x08 \x03(\r\x12\x15\n\rmax_proposals\x18\t \x01(\r\"\xe3\x01\n\rSequenceStart\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12\x14\n\x0cnum_computed\x18\x03 \x01(\r\x12\x1a\n\x12num_draft_computed\x18\x04 \x01(\r\x12-\n\x08sampling\x18\x05 \x01(\x0b\x32\x1b.lockstep.internal.Sampling\x12\x14\n\x0ctop_logprobs\x18\x06 \x01(\r\x12\x1e\n\x11score_prompt_from\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x14\n\x12_score_prompt_from\"\xc6\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12>\n\nlogit_bias\x18\x08 \x03(\x0b\x32*.lockstep.internal.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\t \x01(\x04\x12\x14\n\x0c\x63hoice_index\x18\n \x01(\r\x12\x11\n\ttypical_p\x18\x0b \x01(\x02\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\")\n\x08PagePair\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x0e\n\x06second\x18\x02 \x01(\r\"\xee\x01\n\nStepResult\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12+\n\x04work\x18\x02 \x03(\x0b\x32\x1d.lockstep.internal.WorkResult\x12\x13\n\x0bpages_equal\x18\x03 \x03(\x08\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x16\n\x0ekernel_seconds\x18\x05 \x01(\x01\x12\x1f\n\x12\x63ollective_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0eresident_bytes\x18\x07 \x01(\x04\x12\x14\n\x0c\x64\x65vice_bytes\x18\x08 \x01(\x04\x42\x15\n\x13_collective_seconds\"\xb0\x01\n\nWorkResult\x12/\n\x07sampled\x18\x01 \x03(\x0b\x32\x1e.lockstep.internal.ScoredToken\x12.\n\x06prompt\x18\x02 \x03(\x0b\x32\x1e.lockstep.internal.ScoredToken\x12\x12\n\nnum_drafts\x18\x03 \x01(\r\x12\x1a\n\x12num_draft_computed\x18\x04 \x01(\r\x12\x11\n\tproposals\x18\x05 \x03(\r\"Q\n\x0bScoredToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x32\x98\x01\n\x05Shard\x12L\n\x08\x44\x65scribe\x12\".lockstep.internal.DescribeRequest\x1a\x1c.lockstep.internal.ShardInfo\x12\x41\n\x03Run\x12\x17.lockstep.internal.Step\x1a\x1d.lockstep.internal.StepResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,27 +36,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=49
   _globals['_DESCRIBEREQUEST']._serialized_end=66
   _globals['_SHARDINFO']._serialized_start=69
-  _globals['_SHARDINFO']._serialized_end=230
-  _globals['_STEPCOST']._serialized_start=232
-  _globals['_STEPCOST']._serialized_end=313
-  _globals['_STEP']._serialized_start=315
-  _globals['_STEP']._serialized_end=436
-  _globals['_WORK']._serialized_start=439
-  _globals['_WORK']._serialized_end=652
-  _globals['_SEQUENCESTART']._serialized_start=655
-  _globals['_SEQUENCESTART']._serialized_end=882
-  _globals['_SAMPLING']._serialized_start=885
-  _globals['_SAMPLING']._serialized_end=1211
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1163
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1211
-  _globals['_PAGEPAIR']._serialized_start=1213
-  _globals['_PAGEPAIR']._serialized_end=1254
-  _globals['_STEPRESULT']._serialized_start=1257
-  _globals['_STEPRESULT']._serialized_end=1393
-  _globals['_WORKRESULT']._serialized_start=1396
-  _globals['_WORKRESULT']._serialized_end=1572
-  _globals['_SCOREDTOKEN']._serialized_start=1574
-  _globals['_SCOREDTOKEN']._serialized_end=1655
-  _globals['_SHARD']._serialized_start=1658
-  _globals['_SHARD']._serialized_end=1810
+  _globals['_SHARDINFO']._serialized_end=275
+  _globals['_STEPCOST']._serialized_start=277
+  _globals['_STEPCOST']._serialized_end=358
+  _globals['_STEP']._serialized_start=360
+  _globals['_STEP']._serialized_end=481
+  _globals['_WORK']._serialized_start=484
+  _globals['_WORK']._serialized_end=697
+  _globals['_SEQUENCESTART']._serialized_start=700
+  _globals['_SEQUENCESTART']._serialized_end=927
+  _globals['_SAMPLING']._serialized_start=930
+  _globals['_SAMPLING']._serialized_end=1256
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1208
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1256
+  _globals['_PAGEPAIR']._serialized_start=1258
+  _globals['_PAGEPAIR']._serialized_end=1299
+  _globals['_STEPRESULT']._serialized_start=1302
+  _globals['_STEPRESULT']._serialized_end=1540
+  _globals['_WORKRESULT']._serialized_start=1543
+  _globals['_WORKRESULT']._serialized_end=1719
+  _globals['_SCOREDTOKEN']._serialized_start=1721
+  _globals['_SCOREDTOKEN']._serialized_end=1802
+  _globals['_SHARD']._serialized_start=1805
+  _globals['_SHARD']._serialized_end=1957
 # @@protoc_insertion_point(module_scope)

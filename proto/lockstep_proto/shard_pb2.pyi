@@ -47,6 +47,8 @@ class ShardInfo(_message.Message):
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     COST_FIELD_NUMBER: _builtins.int
     DRAFT_COST_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    KV_POOL_BYTES_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     arithmetic: _builtins.str
     """All that decides the bits, but for weights and tokenizer: back end, version of the arithmetic,
@@ -56,6 +58,9 @@ class ShardInfo(_message.Message):
     """A 128-bit little-endian number. The sum over the ranks, modulo 2^128, identifies the weights,
     however they are split.
     """
+    weight_bytes: _builtins.int
+    """This rank's, with the draft model's."""
+    kv_pool_bytes: _builtins.int
     @_builtins.property
     def cost(self) -> Global___StepCost: ...
     @_builtins.property
@@ -70,10 +75,12 @@ class ShardInfo(_message.Message):
         weights_digest: _builtins.bytes = ...,
         cost: Global___StepCost | None = ...,
         draft_cost: Global___StepCost | None = ...,
+        weight_bytes: _builtins.int = ...,
+        kv_pool_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "draft_cost", b"draft_cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cost", b"cost", "draft_cost", b"draft_cost", "rank", b"rank", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cost", b"cost", "draft_cost", b"draft_cost", "kv_pool_bytes", b"kv_pool_bytes", "rank", b"rank", "weight_bytes", b"weight_bytes", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -367,11 +374,19 @@ class StepResult(_message.Message):
     PAGES_EQUAL_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     KERNEL_SECONDS_FIELD_NUMBER: _builtins.int
+    COLLECTIVE_SECONDS_FIELD_NUMBER: _builtins.int
+    RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
+    DEVICE_BYTES_FIELD_NUMBER: _builtins.int
     step_id: _builtins.int
     seconds: _builtins.float
     """The time that the shard spent on the step."""
     kernel_seconds: _builtins.float
     """Of that, the time in kernels and collectives."""
+    collective_seconds: _builtins.float
+    """Of that, the time in collectives. Unset if timing them would mean waiting for a device."""
+    resident_bytes: _builtins.int
+    """The memory that the process holds on the host and on its GPU. 0 where it was not measured."""
+    device_bytes: _builtins.int
     @_builtins.property
     def work(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkResult]:
         """One for each work, in order. From rank 0 only: all ranks sample the same tokens."""
@@ -388,12 +403,17 @@ class StepResult(_message.Message):
         pages_equal: _abc.Iterable[_builtins.bool] | None = ...,
         seconds: _builtins.float = ...,
         kernel_seconds: _builtins.float = ...,
+        collective_seconds: _builtins.float | None = ...,
+        resident_bytes: _builtins.int = ...,
+        device_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_collective_seconds", b"_collective_seconds", "collective_seconds", b"collective_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kernel_seconds", b"kernel_seconds", "pages_equal", b"pages_equal", "seconds", b"seconds", "step_id", b"step_id", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_collective_seconds", b"_collective_seconds", "collective_seconds", b"collective_seconds", "device_bytes", b"device_bytes", "kernel_seconds", b"kernel_seconds", "pages_equal", b"pages_equal", "resident_bytes", b"resident_bytes", "seconds", b"seconds", "step_id", b"step_id", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__collective_seconds: _TypeAlias = _typing.Literal["collective_seconds"]  # noqa: Y015
+    _WhichOneofArgType__collective_seconds: _TypeAlias = _typing.Literal["_collective_seconds", b"_collective_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__collective_seconds) -> _WhichOneofReturnType__collective_seconds | None: ...
 
 Global___StepResult: _TypeAlias = StepResult  # noqa: Y015
 

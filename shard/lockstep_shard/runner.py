@@ -7,6 +7,7 @@ from lockstep_proto.shard_pb2 import PagePair, ScoredToken, Step, StepResult, Wo
 from lockstep_shard.backends.base import Backend
 from lockstep_shard.drafting import draft_from_model, guess_from_ngrams
 from lockstep_shard.executor import Executor, Part
+from lockstep_shard.meter import Meter
 from lockstep_shard.sequence import Sequence
 
 
@@ -17,6 +18,7 @@ class Runner:
         self._backend, self._capacity = backend, capacity
         self.target, self.draft = target, draft
         self._sequences: dict[int, Sequence] = {}
+        self._meter = Meter(backend)
 
     def run(self, step: Step) -> StepResult:
         started, kernel_seconds = time.perf_counter(), self._kernel_seconds()
@@ -30,13 +32,15 @@ class Runner:
         for (sequence, work), result in zip(batch, results, strict=True):
             if work.max_proposals:
                 result.proposals.extend(guess_from_ngrams(sequence, work.max_proposals))
-        return StepResult(
+        step_result = StepResult(
             step_id=step.id,
             work=results,
             pages_equal=[self._pages_equal(pair) for pair in step.compare],
             kernel_seconds=self._kernel_seconds() - kernel_seconds,
             seconds=time.perf_counter() - started,
         )
+        self._meter.note(step_result)
+        return step_result
 
     def _kernel_seconds(self) -> float:
         return self.target.kernel_seconds + (self.draft.kernel_seconds if self.draft else 0)

@@ -64,15 +64,18 @@ def load_shard(
     costs = [
         measure_cost(backend, *pair, capacity) for pair in zip(executors, configs, strict=True)
     ]
+    size = sum(weight_bytes(model.config, model.slices[rank]) for model in models)
+    page = sum(page_bytes(model.config, model.slices[rank]) for model in models)
     info = ShardInfo(
         rank=rank,
         arithmetic=_describe_arithmetic(backend, settings.dtype, configs[0]),
         weights_digest=models[0].weights.digest.to_bytes(16, "little"),
         cost=costs[0],
         draft_cost=costs[1] if drafts else None,
+        weight_bytes=size,
+        kv_pool_bytes=page * (capacity.num_pages + capacity.audit_pages),
     )
     runner = Runner(backend, capacity, target, drafts[0] if drafts else None)
-    size = sum(weight_bytes(model.config, model.slices[rank]) for model in models)
     return Shard(runner, info, size, capacity.num_pages)
 
 

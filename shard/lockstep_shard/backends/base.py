@@ -145,3 +145,14 @@ class MeasuresMemory(Backend, Protocol):
     def spare_bytes(self) -> int: ...
 
     def least_of_ranks(self, value: int) -> int: ...
+
+    def reserved_bytes(self) -> int:
+        """What this process holds of the device's memory. It must not wait for the device."""
+
+
+@runtime_checkable
+class TimesCollectives(Backend, Protocol):
+    """A back end whose collectives run on the host, where timing them needs no wait."""
+
+    def collective_seconds(self) -> float:
+        """Since start-up, with the waits for other ranks."""

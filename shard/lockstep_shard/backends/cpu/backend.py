@@ -42,6 +42,9 @@ class CpuBackend:
     def waiting_for_peers(self) -> bool:
         return self._peers is not None and self._peers.waiting()
 
+    def collective_seconds(self) -> float:
+        return self._peers.seconds() if self._peers else 0.0
+
     def warm_up_rows(self, most: int) -> list[int]:
         return []
 

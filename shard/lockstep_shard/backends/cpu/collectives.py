@@ -3,6 +3,7 @@
 import mmap
 import os
 import sys
+import time
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -28,6 +29,9 @@ class Collectives(Protocol):
     def all_merge(self, program: Program, buffer: Tensor) -> None: ...
 
     def waiting(self) -> bool: ...
+
+    def seconds(self) -> float:
+        """The time in collectives so far, with the waits for other ranks."""
 
 
 def join(start: ShardStart, store: Store) -> Collectives:
@@ -59,6 +63,9 @@ class SharedMemory:
     def waiting(self) -> bool:
         return self._group.waiting()
 
+    def seconds(self) -> float:
+        return self._group.seconds()
+
 
 def _create_memory(folder: Path) -> str:
     """Returns a path that the other ranks can open. The space is taken now, never at a SIGBUS."""
@@ -82,6 +89,7 @@ class Gloo:
         init_group("gloo", store, rank, size)
         self._rank, self._size = rank, size
         self._waiting = False
+        self._seconds = 0.0
 
     def all_gather(self, program: Program, buffer: Tensor, edges: Sequence[int]) -> None:
         slices = [buffer.view(torch.uint8)[:, start:stop] for start, stop in pairwise(edges)]
@@ -105,10 +113,14 @@ class Gloo:
 
     def _exchange(self, mine: Tensor) -> list[Tensor]:
         received = [torch.empty(mine.shape, dtype=mine.dtype) for _ in range(self._size)]
-        self._waiting = True
+        self._waiting, started = True, time.perf_counter()
         dist.all_gather(received, mine.contiguous())
+        self._seconds += time.perf_counter() - started
         self._waiting = False
         return received
 
     def waiting(self) -> bool:
         return self._waiting
+
+    def seconds(self) -> float:
+        return self._seconds

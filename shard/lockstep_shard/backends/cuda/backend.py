@@ -68,6 +68,10 @@ class CudaBackend:
         sharers = -(-self._settings.num_shard // devices.count)
         return max(0, self._gpu.spare_bytes(devices.memory_fraction) // sharers - RESERVE_BYTES)
 
+    def reserved_bytes(self) -> int:
+        # The allocator keeps this count on the host.
+        return torch.cuda.memory_reserved(self._gpu.device) if self._gpu.is_real else 0
+
     def least_of_ranks(self, value: int) -> int:
         return self._peers.least(value) if self._peers else value
 

@@ -229,7 +229,8 @@ NB_MODULE(_kernels, module) {
                                          std::move(pids), spin);
           },
           nb::keep_alive<1, 2>())
-      .def("waiting", &SharedMemoryGroup::waiting);
+      .def("waiting", &SharedMemoryGroup::waiting)
+      .def("seconds", &SharedMemoryGroup::seconds);
 
   bind_program(module);
 }

@@ -40,6 +40,7 @@ void SharedMemoryGroup::wait_for(int rank) {
 // read(rank, row, offset, size, from) each move one row's part of a piece.
 template <class Write, class Read>
 void SharedMemoryGroup::exchange(int rows, int width, Write write, Read read) {
+  const auto started = std::chrono::steady_clock::now();
   const int ranks = int(pids_.size());
   for (int offset = 0; offset < width; offset += slot_bytes_) {
     const int size = std::min(slot_bytes_, width - offset), piece_rows = slot_bytes_ / size;
@@ -54,6 +55,7 @@ void SharedMemoryGroup::exchange(int rows, int width, Write write, Read read) {
       }
     }
   }
+  spent_ += std::chrono::steady_clock::now() - started;
 }
 
 void SharedMemoryGroup::all_gather(Rows<char> buffer, int rows, const std::vector<int>& edges) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <vector>
 
@@ -20,6 +21,8 @@ class SharedMemoryGroup {
   // Each row is zeros on all ranks but one. Every rank gets that one.
   void all_merge(Rows<char> buffer, int rows);
   bool waiting() const { return waiting_; }
+  // The time in collectives so far, with the waits for other ranks.
+  double seconds() const { return spent_.count(); }
 
  private:
   template <class Write, class Read>
@@ -34,6 +37,7 @@ class SharedMemoryGroup {
   char* const slots_;
   const int slot_bytes_;
   uint32_t piece_ = 0;
+  std::chrono::duration<double> spent_{0};
   std::atomic<bool> waiting_{false};
 };
 
