@@ -21,7 +21,7 @@ from lockstep_router.errors import (
     Unavailable,
     explain,
 )
-from lockstep_router.request import Usage
+from lockstep_router.request import OutputUsage, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +40,18 @@ _OUTCOMES: dict[type[BaseException], str] = {
 
 @dataclass(slots=True)
 class Ticket:
-    """A call's share of max_concurrent_requests: one place for each output."""
+    """A call's share of max_concurrent_requests, one place for each output, and its record."""
 
+    request_id: str
     # The first is taken before it is known how many outputs there are.
     places: int = 0
     outputs: int = 0
     arrival: float = field(default_factory=time.monotonic)
     usage: Usage = field(default_factory=Usage)
+    # The outputs that reached the engine.
+    served: list[OutputUsage] = field(default_factory=list)
+    # Final once the call has ended.
+    outcome: str = "failed"
 
 
 class Admission:
@@ -74,6 +79,9 @@ class Admission:
             "Places taken of max_concurrent_requests.",
             registry=registry,
         ).set_function(lambda: self._taken)
+        Gauge("lockstep_requests_open_limit", "--max-concurrent-requests.", registry=registry).set(
+            limit.value
+        )
 
     def authorize(self, authorization: str) -> None:
         """Takes the value of that header."""
@@ -87,28 +95,31 @@ class Admission:
             raise Unauthorized("The API key is missing or wrong. Send 'Authorization: Bearer KEY'.")
 
     @contextlib.contextmanager
-    def admit(self) -> Iterator[Ticket]:
+    def admit(self, ticket: Ticket) -> Iterator[None]:
         """Spans a call from before its body is read until its answer is sent or dropped.
 
         Only a RequestError or a cancellation comes out of it.
         """
-        ticket, outcome = Ticket(), "failed"
         try:
             if self.refusal:
                 raise Unavailable(self.refusal)
             self._take(ticket, 1)
-            yield ticket
+            yield
         except (RequestError, asyncio.CancelledError) as error:
-            outcome = next(name for kind, name in _OUTCOMES.items() if isinstance(error, kind))
+            ticket.outcome = next(v for kind, v in _OUTCOMES.items() if isinstance(error, kind))
             raise
         except Exception as error:
-            logger.exception("A request failed on an error in the router.")
+            logger.exception(
+                "Request %s failed on an error in the router.",
+                ticket.request_id,
+                extra={"fields": {"request_id": ticket.request_id}},
+            )
             raise GenerationFailed("The router failed. Its log has the cause.") from error
         else:
-            outcome = "success"
+            ticket.outcome = "success"
             self._duration.observe(time.monotonic() - ticket.arrival)
         finally:
-            self._requests.labels(outcome).inc()
+            self._requests.labels(ticket.outcome).inc()
             self._taken -= ticket.places
             if self._taken == 0:
                 self._idle.set()

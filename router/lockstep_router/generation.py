@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import groupby
 from statistics import fmean
 
-from lockstep_router.engine.request import Update
+from lockstep_router.engine.request import FinishReason, Update
 from lockstep_router.engine.stream import TokenStream
-from lockstep_router.request import Output, Request, Token, ToolCall, Usage
+from lockstep_router.request import Output, OutputUsage, Request, Token, ToolCall, Usage
 from lockstep_router.transcript import Transcript
 
 # What piled up behind a slow client goes out in parts, so that no chunk takes long to render.
@@ -22,6 +22,7 @@ class Choice:
         self.stream = stream
         self.transcript = transcript
         self._finished = False
+        self._finish_reason: FinishReason | None = None
         self._backlog: deque[Update] = deque()
 
     def __aiter__(self) -> "Choice":
@@ -40,9 +41,22 @@ class Choice:
                 update = self._backlog.popleft()
         output = self.transcript.record(update, self.stream.cached_tokens)
         if output.finish:
+            self._finish_reason = output.finish.reason
             # The engine knows nothing of stop strings, and would go on.
             self.close()
         return output
+
+    def usage(self, max_new_tokens: int, validation_seconds: float) -> OutputUsage:
+        stream = self.stream
+        return OutputUsage(
+            prompt_tokens=len(self.transcript.prompt),
+            generated_tokens=self.transcript.generated,
+            max_new_tokens=max_new_tokens,
+            finish_reason=self._finish_reason,
+            validation=validation_seconds,
+            queue=stream.start_time - stream.queued_time,
+            inference=max(0, stream.last_token_time - stream.start_time),
+        )
 
     def close(self) -> None:
         self._finished = True

@@ -173,3 +173,16 @@ class Usage(NamedTuple):
     validation: float = 0.0
     queue: float = 0.0
     inference: float = 0.0
+
+
+class OutputUsage(NamedTuple):
+    """What one output took. Times are in seconds."""
+
+    prompt_tokens: int
+    generated_tokens: int
+    max_new_tokens: int
+    # None if it was cut short.
+    finish_reason: FinishReason | None
+    validation: float
+    queue: float
+    inference: float

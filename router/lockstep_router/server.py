@@ -66,6 +66,7 @@ def _build_service(settings: Settings, tell_launcher: Callable[[FromRouter], Non
     tokenizer = preflight.load_tokenizer(settings)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = prometheus_client.CollectorRegistry()
+    prometheus_client.ProcessCollector(registry=registry)
     engine = Engine(
         settings,
         registry,

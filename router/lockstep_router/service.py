@@ -6,11 +6,12 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, generate_latest
 
 from lockstep_proto.settings_pb2 import Settings
 from lockstep_router import validation
 from lockstep_router.admission import Admission, Ticket
+from lockstep_router.call_log import log_call
 from lockstep_router.engine.engine import Engine
 from lockstep_router.engine.request import TokenRequest
 from lockstep_router.errors import Unavailable
@@ -18,6 +19,8 @@ from lockstep_router.generation import Choice, Generation
 from lockstep_router.grammar.compiler import Compiler
 from lockstep_router.lanes import Lanes
 from lockstep_router.request import Chat, Output, Prompt, Request
+from lockstep_router.service_metrics import ServiceMetrics
+from lockstep_router.tgi_metrics import TgiRequests
 from lockstep_router.tokenizer import Spans, Tokenizer
 from lockstep_router.tools.reader import CallReader
 from lockstep_router.tracing import Tracer
@@ -43,6 +46,8 @@ class Service:
         limit = settings.limits.max_concurrent_requests
         self.admission = Admission(limit, settings.api.key, registry)
         self.tracer = Tracer(settings)
+        self._metrics = ServiceMetrics(registry, settings, lambda: self.ready)
+        self._tgi = TgiRequests(settings)
         self._grammars = Compiler(tokenizer, settings)
         self._tokenizer = tokenizer
         self._lanes = Lanes()
@@ -52,14 +57,24 @@ class Service:
     def ready(self) -> bool:
         return self.engine.ready and not self.admission.refusal
 
+    def metrics(self) -> bytes:
+        """In Prometheus's text format."""
+        tgi = "".join([*self._tgi.lines(), *self.engine.tgi.lines()])
+        return generate_latest(self.registry) + tgi.encode()
+
     @contextlib.contextmanager
-    def admit(self, route: str, headers: Mapping[str, str]) -> Iterator[Ticket]:
-        """Spans a call, as `Admission.admit` does, and traces it."""
-        with self.tracer.span(route, headers) as note, self.admission.admit() as ticket:
+    def admit(self, route: str, headers: Mapping[str, str], request_id: str) -> Iterator[Ticket]:
+        """Spans a call, as `Admission.admit` does, and traces, counts and logs it."""
+        ticket = Ticket(request_id)
+        with self.tracer.span(route, headers, ticket) as trace_id:
             try:
-                yield ticket
+                with self.admission.admit(ticket):
+                    yield ticket
             finally:
-                note(ticket.usage)
+                if ticket.outcome == "success":
+                    self._metrics.observe(ticket.served)
+                self._tgi.observe(ticket.outcome, ticket.served)
+                log_call(route, ticket, trace_id)
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Request, ticket: Ticket) -> AsyncIterator[Generation]:
@@ -81,6 +96,8 @@ class Service:
         finally:
             generation.close()
             ticket.usage = generation.usage(validation_seconds)
+            for choice, asked in zip(generation.choices, token_requests, strict=True):
+                ticket.served.append(choice.usage(asked.max_new_tokens, validation_seconds))
 
     async def _token_requests(self, request: Request) -> list[TokenRequest]:
         requests = await self._lanes.run(

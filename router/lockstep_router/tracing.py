@@ -3,11 +3,11 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from lockstep_proto.settings_pb2 import Settings
-from lockstep_router.request import Usage
+from lockstep_router.admission import Ticket
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
@@ -24,35 +24,33 @@ class Tracer:
         self._tracer = self._provider and self._provider.get_tracer("lockstep")
 
     @contextlib.contextmanager
-    def span(self, route: str, headers: Mapping[str, str]) -> Iterator[Callable[[Usage], None]]:
-        """Continues the trace in `traceparent`. Gives a function to note the call's usage with."""
+    def span(self, route: str, headers: Mapping[str, str], ticket: Ticket) -> Iterator[str]:
+        """Continues the trace in `traceparent`. Gives its id, which is empty if it is not kept."""
         if not (tracer := self._tracer):
-            yield lambda usage: None
+            yield ""
             return
         from opentelemetry import propagate, trace
 
-        started = time.time_ns()
+        start = time.time_ns()
         span = tracer.start_span(
-            route, propagate.extract(headers), trace.SpanKind.SERVER, start_time=started
+            route, propagate.extract(headers), trace.SpanKind.SERVER, start_time=start
         )
-
-        def note(usage: Usage) -> None:
-            span.set_attribute("gen_ai.request.model", self._model)
-            span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
-            span.set_attribute("gen_ai.usage.output_tokens", usage.generated_tokens)
-            parent, start = trace.set_span_in_context(span), started
-            for stage in ("validation", "queue", "inference") if usage.prompt_tokens else ():
-                end = start + int(1e9 * getattr(usage, stage))
-                tracer.start_span(stage, parent, start_time=start).end(end)
-                start = end
-
         try:
-            yield note
+            yield f"{span.get_span_context().trace_id:032x}" if span.is_recording() else ""
         except BaseException as error:
             # An error's message may quote the request.
             span.set_status(trace.StatusCode.ERROR, type(error).__name__)
             raise
         finally:
+            usage, parent = ticket.usage, trace.set_span_in_context(span)
+            span.set_attribute("lockstep.request_id", ticket.request_id)
+            span.set_attribute("gen_ai.request.model", self._model)
+            span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
+            span.set_attribute("gen_ai.usage.output_tokens", usage.generated_tokens)
+            for stage in ("validation", "queue", "inference") if usage.prompt_tokens else ():
+                end = start + int(1e9 * getattr(usage, stage))
+                tracer.start_span(stage, parent, start_time=start).end(end)
+                start = end
             span.end()
 
     def flush(self) -> None:

@@ -45,6 +45,7 @@ CHAT = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_l
 
 class ScriptedEngine:
     ready, fingerprint = True, "scripted"
+    tgi = SimpleNamespace(lines=list)
 
     def __init__(self):
         self.streams = []

@@ -16,6 +16,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from lockstep_client import Client, Unauthenticated, Unavailable
 from lockstep_launcher.cli import main
+from lockstep_proto.v1.lockstep_pb2 import GenerateRequest
+from lockstep_proto.v1.lockstep_pb2_grpc import LockstepStub
 from lockstep_router.api.routes import post_routes
 from tests.api.calls import http as plain_http
 from tests.support.server import Server, wait_until
@@ -55,6 +57,22 @@ def server(tiny_model, tmp_path_factory):
         server.http = httpx.Client(base_url=server.url, verify=context, timeout=120)
         yield server
     receiver.stop(None)
+
+
+def logged(server, request_id):
+    def lines():
+        return [line for line in server.log.splitlines() if request_id in line]
+
+    (line,) = wait_until(lines, "the call's line in the log")
+    return json.loads(line)["fields"]
+
+
+def traced(server, trace_id, name):
+    def spans():
+        return [s for s in server.collector.spans if (s.trace_id.hex(), s.name) == (trace_id, name)]
+
+    (span,) = wait_until(spans, "the call's span")
+    return span
 
 
 @pytest.mark.parametrize("sent", ["", "Bearer", f"Bearer {KEY.lower()}", f"Basic {KEY}", KEY])
@@ -155,6 +173,39 @@ def test_a_trace_continues_the_clients(server):
     assert {name: span.parent_span_id for name, span in found.items()} == dict.fromkeys(
         ("validation", "queue", "inference"), call.span_id
     )
+
+
+def test_a_request_id_leads_from_the_answer_to_the_log_and_the_trace(server):
+    answer = server.http.post(
+        "/generate", json={"inputs": "ab", "max_tokens": 3}, headers=AUTHORIZED
+    )
+    line = logged(server, answer.headers["x-request-id"])
+    assert (line["route"], line["outcome"]) == ("POST /generate", "success")
+    assert (line["prompt_tokens"], line["generated_tokens"]) == (2, 3)
+    call = traced(server, line["trace_id"], "POST /generate")
+    attributes = {each.key: each.value.string_value for each in call.attributes}
+    assert attributes["lockstep.request_id"] == line["request_id"]
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"), [("a", "success"), ("a" * 100_000, "invalid")], ids=len
+)
+def test_grpc_takes_the_clients_request_id_and_trace(server, text, outcome):
+    request_id, trace_id = f"call-{outcome}", f"{len(text):032x}"
+    headers = {"x-request-id": request_id, "traceparent": f"00-{trace_id}-{'78' * 8}-01"}
+    with open(server.ca_file, "rb") as file:
+        credentials = grpc.ssl_channel_credentials(file.read())
+    with grpc.secure_channel(server.grpc_address, credentials) as channel:
+        request = GenerateRequest(text=text, max_new_tokens=1)
+        call = LockstepStub(channel).Generate.future(
+            request, metadata=[*(AUTHORIZED | headers).items()]
+        )
+        assert dict(call.trailing_metadata())["x-request-id"] == request_id
+    line = logged(server, request_id)
+    assert (line["outcome"], line["trace_id"]) == (outcome, trace_id)
+    span = traced(server, trace_id, "lockstep.v1.Lockstep/Generate")
+    assert span.parent_span_id.hex() == "78" * 8
+    assert (span.status.code == span.status.STATUS_CODE_ERROR) == (outcome != "success")
 
 
 def test_the_log_is_json_and_tells_the_load_but_no_secret_or_prompt(server):

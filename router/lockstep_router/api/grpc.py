@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from lockstep_proto.v1 import lockstep_pb2 as pb
-from lockstep_router import admission
+from lockstep_router import admission, call_log
 from lockstep_router.admission import Ticket
 from lockstep_router.api import grpc_messages
 from lockstep_router.api.tls import grpc_credentials
@@ -121,9 +121,12 @@ class _Lockstep:
         self, name: str, method: Callable[[bytes, Ticket, Write], Awaitable[None]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         async def handle(data: bytes, context: Context) -> None:
+            headers = _headers(context.invocation_metadata())
+            request_id = call_log.request_id(headers)
+            # Not in the initial metadata: a client retries a refusal only if none has come.
+            context.set_trailing_metadata(((call_log.ID_HEADER, request_id),))
             try:
-                headers = _headers(context.invocation_metadata())
-                with self._service.admit(f"{SERVICE_NAME}/{name}", headers) as ticket:
+                with self._service.admit(f"{SERVICE_NAME}/{name}", headers, request_id) as ticket:
                     async with _writer(context) as write:
                         await method(data, ticket, write)
             except RequestError as error:

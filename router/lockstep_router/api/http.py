@@ -88,7 +88,7 @@ class HttpApp:
             return kind(Incoming(content, headers, service))
 
         try:
-            with service.admit(f"POST {name}", headers) as ticket:
+            with service.admit(f"POST {name}", headers, response.request_id) as ticket:
                 endpoint = await service.parse(await self._read_body(headers, receive), parse)
                 if isinstance(endpoint, Query):
                     await response.whole(200, await endpoint.answer(service, ticket))

@@ -4,8 +4,6 @@ import functools
 import re
 from collections.abc import Awaitable, Callable
 
-import prometheus_client
-
 from lockstep_router.api import openai, openapi, tgi_queries
 from lockstep_router.api.response import Response
 from lockstep_router.api.routes import Route
@@ -71,7 +69,7 @@ class Pages:
 
     async def _metrics(self, response: Response) -> None:
         """Prometheus metrics."""
-        text = prometheus_client.generate_latest(self._service.registry)
+        text = self._service.metrics()
         await response.whole(200, text, kind="text/plain; version=0.0.4; charset=utf-8")
 
     async def _docs(self, response: Response) -> None:

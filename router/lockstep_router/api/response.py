@@ -1,11 +1,11 @@
 """Writes one HTTP response through ASGI, with the headers that every response has."""
 
 import re
-import secrets
 from collections.abc import Awaitable, Callable, Collection, Mapping
 
 import orjson
 
+from lockstep_router.call_log import ID_HEADER, request_id
 from lockstep_router.request import Json
 
 Send = Callable[[Json], Awaitable[None]]
@@ -14,7 +14,6 @@ Headers = Mapping[str, object]
 # A client has the stall time for each piece, so one that reads very slowly is dropped too.
 PIECE_BYTES = 65_536
 _NONE: Headers = {}
-_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _HEADER_NAMES = re.compile(r"[\w, -]+", re.ASCII)
 
 
@@ -23,9 +22,8 @@ class Response:
         self._send = send
         self._asked = asked
         self.started = False
-        given = asked.get("x-request-id") or asked.get("x-amzn-sagemaker-inference-id", "")
-        self.request_id = given if _ID.fullmatch(given) else secrets.token_hex(16)
-        self._always = {"x-request-id": self.request_id} | _cors(asked.get("origin"), cors_origins)
+        self.request_id = request_id(asked)
+        self._always = {ID_HEADER: self.request_id} | _cors(asked.get("origin"), cors_origins)
 
     async def start(self, status: int, headers: Headers) -> None:
         self.started = True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry
@@ -21,6 +22,7 @@ from lockstep_router.engine.pages import PagePool
 from lockstep_router.engine.quarantine import CRASHES_TO_FAIL
 from lockstep_router.engine.request import TokenRequest, Update
 from lockstep_router.engine.scheduler import Scheduler
+from lockstep_router.engine.shard_metrics import ShardMetrics
 from lockstep_router.engine.stream import TokenStream
 from lockstep_router.errors import (
     GenerationFailed,
@@ -30,6 +32,7 @@ from lockstep_router.errors import (
     Unavailable,
     explain,
 )
+from lockstep_router.tgi_metrics import TgiBatches
 
 __all__ = ["Engine", "FatalError"]
 
@@ -62,7 +65,9 @@ class Engine:
         self._tokenizer_digest = tokenizer_digest
         self._tell_launcher = tell_launcher
         self._scheduler = Scheduler(settings)
-        self._metrics = Metrics(registry, self._scheduler)
+        self._metrics = Metrics(registry, self._scheduler, settings)
+        self._shard_metrics = ShardMetrics(registry)
+        self.tgi = TgiBatches(self._scheduler, settings)
         self._masker = Masker(settings.speculate, self._on_masks)
         self._new_auditor = functools.partial(
             Auditor, settings, self._scheduler, self._metrics, probe, self._run_checks
@@ -188,8 +193,12 @@ class Engine:
     async def _next_step(self) -> Step | None:
         await self._masker.wait_briefly()
         step, started = self._scheduler.schedule(), self._scheduler.batch.started
+        if started:
+            self.tgi.next_size.observe(len(started))
         while started:
-            self._streams[started.pop()].start_time = asyncio.get_running_loop().time()
+            stream = self._streams[started.pop()]
+            stream.start_time = asyncio.get_running_loop().time()
+            self._metrics.queue.observe(stream.start_time - stream.queued_time)
         return step
 
     def _on_masks(self, job: Job, error: RequestError | None) -> None:
@@ -202,8 +211,9 @@ class Engine:
     def _record(self, results: list[StepResult]) -> None:
         # First, so that the next step is sent before the readers have their turn.
         self._may_schedule.set()
-        self._metrics.step.observe(results[0].seconds)
-        self._metrics.kernel_seconds.inc(results[0].kernel_seconds)
+        size, started = self._scheduler.in_flight()[0], time.perf_counter()
+        self._shard_metrics.observe(results)
+        self._metrics.step_tokens.observe(size.tokens)
         now = asyncio.get_running_loop().time()
         for job, update in self._scheduler.record(results):
             if update is None:
@@ -213,6 +223,7 @@ class Engine:
                 self._streams.pop(job).fail(error)
             else:
                 self._deliver(job, update, now)
+        self.tgi.observe(size, results[0], time.perf_counter() - started)
 
     def _deliver(self, job: Job, update: Update, now: float) -> None:
         stream = self._streams.pop(job) if update.finish_reason else self._streams[job]
@@ -222,8 +233,7 @@ class Engine:
                 stream.cached_tokens = job.cached_tokens or 0
                 self._metrics.first_token.observe(waited)
             else:
-                for _ in range(count):
-                    self._metrics.between_tokens.observe(waited / count)
+                self._metrics.between_tokens.observe(waited / count, count)
         if job.awaits_guide and not update.finish_reason:
             self._masker.start(job, [token.id for token in update.tokens])
         stream.put(update)
@@ -242,6 +252,7 @@ class Engine:
                 "The model's files or the hardware changed while the server ran."
             )
         self._scheduler.set_costs(shards.infos[0])
+        self._shard_metrics.group_up(shards.infos)
         seconds = await self._auditor.check_group()
         if down.is_set():
             return
@@ -268,6 +279,8 @@ class Engine:
 
     def _lose_group(self, *, crashed: bool) -> None:
         self.ready = False
+        self._shard_metrics.group_lost()
+        self.tgi.count_lost(self._scheduler.in_flight())
         for job in self._scheduler.restart(crashed=crashed):
             message = f"The shards crashed {CRASHES_TO_FAIL} times while running only this request."
             log.error("Failing a request of %d prompt tokens. %s", job.prompt_length, message)

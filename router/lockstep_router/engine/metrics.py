@@ -2,35 +2,27 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Info
+from prometheus_client import CollectorRegistry, Counter, Info
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from lockstep_proto.settings_pb2 import Settings
 from lockstep_router.engine.scheduler import Scheduler
-
-_STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.2, 0.35, 0.5, 1, 2, 5, 15)
-_WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+from lockstep_router.histogram import STEP_SECONDS, TOKENS, WAIT_SECONDS, Histogram
 
 
-class Metrics:
-    def __init__(self, registry: CollectorRegistry, scheduler: Scheduler) -> None:
-        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"lockstep_{name}_seconds", text, buckets=buckets, registry=registry)
-
+class Metrics(Collector):
+    def __init__(
+        self, registry: CollectorRegistry, scheduler: Scheduler, settings: Settings
+    ) -> None:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"lockstep_{name}_total", text, labels, registry=registry)
 
-        registry.register(_SchedulerCollector(scheduler))
-        self.first_token = histogram(
-            "time_to_first_token", "From entering the queue to the first token.", _WAIT_BUCKETS
-        )
-        self.between_tokens = histogram(
-            "time_between_tokens", "From one token of a request to its next.", _STEP_BUCKETS
-        )
-        self.step = histogram("step", "The time that rank 0 spent on a step.", _STEP_BUCKETS)
-        self.kernel_seconds = counter(
-            "shard_kernel_seconds", "The time that rank 0 spent in kernels and collectives."
-        )
+        self._batch, self._totals, self._settings = scheduler.batch, scheduler.totals, settings
+        self.queue = Histogram(WAIT_SECONDS)
+        self.first_token = Histogram(WAIT_SECONDS)
+        self.between_tokens = Histogram(STEP_SECONDS)
+        self.step_tokens = Histogram(TOKENS)
         self.restarts = counter("shard_restarts", "Times that the group of shards was lost.")
         self.fingerprint = Info(
             "lockstep_fingerprint", "Names all that decides a request's bits.", registry=registry
@@ -40,30 +32,16 @@ class Metrics:
         for kind in ("canary", "page"):
             self._checks.labels(kind)
             self._mismatches.labels(kind)
+        registry.register(self)
 
     def count_audit(self, kind: str, matches: bool) -> None:
         self._checks.labels(kind).inc()
         if not matches:
             self._mismatches.labels(kind).inc()
 
-
-class _SchedulerCollector(Collector):
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._batch = scheduler.batch
-        self._totals = scheduler.totals
-
     def collect(self) -> Iterator[Metric]:
-        batch, totals = self._batch, self._totals
-        for name, text, value in (
-            ("requests_queued", "Requests that wait to run.", len(batch.waiting)),
-            ("requests_running", "Requests that hold pages.", len(batch.running)),
-        ):
-            yield GaugeMetricFamily(f"lockstep_{name}", text, value)
-        pages = GaugeMetricFamily("lockstep_kv_pages", "KV pages by state.", labels=["state"])
-        pages.add_metric(["free"], batch.pool.num_free)
-        pages.add_metric(["used"], batch.pool.num_used)
-        pages.add_metric(["cached"], batch.pool.num_cached)
-        yield pages
+        yield from self._gauges()
+        totals = self._totals
         for name, text, value in (
             ("prompt_tokens", "Prompt tokens of admitted requests.", totals.prompt_tokens),
             ("generated_tokens", "Tokens generated for requests.", totals.generated_tokens),
@@ -73,3 +51,31 @@ class _SchedulerCollector(Collector):
             ("draft_tokens_accepted", "Drafts that were kept.", totals.draft_tokens_accepted),
         ):
             yield CounterMetricFamily(f"lockstep_{name}_total", text, value)
+        yield self.queue.family(
+            "lockstep_queue_seconds", "From entering the queue to first running."
+        )
+        yield self.first_token.family(
+            "lockstep_time_to_first_token_seconds", "From entering the queue to the first token."
+        )
+        yield self.between_tokens.family(
+            "lockstep_time_between_tokens_seconds", "From one token of a request to its next."
+        )
+        yield self.step_tokens.family("lockstep_step_tokens", "Tokens in a step, without drafts.")
+
+    def _gauges(self) -> Iterator[Metric]:
+        batch, pool, settings = self._batch, self._batch.pool, self._settings
+        states = {"free": pool.num_free, "used": pool.num_used, "cached": pool.num_cached}
+        usage = pool.num_used / max(1, sum(states.values()))
+        for name, text, value in (
+            ("requests_queued", "Requests that wait to run.", len(batch.waiting)),
+            ("queued_prompt_tokens", "Their prompts' tokens.", batch.waiting.prompt_tokens),
+            ("requests_running", "Requests that hold pages.", len(batch.running)),
+            ("requests_running_limit", "--max-batch-size.", settings.limits.max_batch_size.value),
+            ("draft_tokens_limit", "--speculate. 0 while speculation is off.", settings.speculate),
+            ("kv_pool_usage_ratio", "The share of the KV pages that requests hold.", usage),
+        ):
+            yield GaugeMetricFamily(f"lockstep_{name}", text, value)
+        pages = GaugeMetricFamily("lockstep_kv_pages", "KV pages by state.", labels=["state"])
+        for state, count in states.items():
+            pages.add_metric([state], count)
+        yield pages

@@ -33,6 +33,14 @@ MAX_STEPS_IN_FLIGHT = 2
 _CHECK_TOKENS = 32
 
 
+class StepSize(NamedTuple):
+    requests: int
+    # How many of the requests are in prefill.
+    prefilling: int
+    # With the self-audit's, and without drafts.
+    tokens: int
+
+
 class _Plan(NamedTuple):
     step_id: int
     chunks: list[Chunk]
@@ -41,6 +49,7 @@ class _Plan(NamedTuple):
     load: Load
     # Whether it samples under a grammar.
     guided: bool
+    size: StepSize
 
 
 class Scheduler:
@@ -108,8 +117,13 @@ class Scheduler:
         step.released.extend(self.batch.released)
         self.batch.released.clear()
         guided = any(chunk.sequence.is_blocked for chunk in chunks)
-        self._plans.append(_Plan(step.id, chunks, checks, load, guided))
+        size = StepSize(len(chunks), len(prefill), load.tokens)
+        self._plans.append(_Plan(step.id, chunks, checks, load, guided, size))
         return step
+
+    def in_flight(self) -> list[StepSize]:
+        """The steps that have yet to return, oldest first."""
+        return [plan.size for plan in self._plans]
 
     def record(self, results: list[StepResult]) -> list[tuple[Job, Update | None]]:
         """Takes every rank's result of the oldest step, and returns what is new for each job.
