@@ -35,6 +35,10 @@ def in_range(name: str) -> str:
     return f"round(sum(increase({now(name)}[$__range])))"
 
 
+def recent_by_kind(name: str) -> str:
+    return f"sum by (kind) (increase({now(name)}[10m]))"
+
+
 def quantiles(name: str) -> dict[str, str]:
     buckets = f"sum by (le) ({rate(f'{name}_bucket')})"
     return {f"p{p}": f"histogram_quantile({p / 100}, {buckets})" for p in (50, 95, 99)}
@@ -243,8 +247,8 @@ ROWS = {
             "short",
             "Comparisons in the last 10 minutes.",
             {
-                f"{{{{kind}}}} {what}": f"sum by (kind) (increase({now(f'audit_{what}_total')}[10m]))"
-                for what in ("checks", "mismatches")
+                "{{kind}} checks": recent_by_kind("audit_checks_total"),
+                "{{kind}} mismatches": recent_by_kind("audit_mismatches_total"),
             },
         ),
         Panel(
