@@ -1,6 +1,7 @@
 """Downloads from the Hub into its standard cache, all from one commit."""
 
 import contextlib
+import errno
 import logging
 import os
 import sys
@@ -117,7 +118,13 @@ def _explain(error: Exception, revision: str) -> str:
     if isinstance(error, RevisionNotFoundError):
         return f"the Hub has no revision {revision}; check {REVISION.flag}"
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename} cannot be used ({error.strerror}); move the cache with HF_HOME"
+        fix = {
+            errno.EACCES: f"give UID {os.getuid()} the folder (chown, or a pod's fsGroup), or ",
+            errno.EROFS: "mount a writable volume there, or ",
+        }.get(error.errno or 0, "")
+        return (
+            f"{error.filename} cannot be used ({error.strerror}); {fix}move the cache with HF_HOME"
+        )
     detail = " ".join(str(error.__cause__ or error).split()).rstrip(".")
     return f"the request to {constants.ENDPOINT} failed ({detail or type(error).__name__})"
 

@@ -12,6 +12,7 @@ from lockstep_launcher.settings import GRPC_PORT, HOSTNAME, PORT, Setting
 log = logging.getLogger(__name__)
 
 BACKLOG = 2048
+FIRST_UNPRIVILEGED_PORT = 1024
 
 
 def listen(choices: Choices) -> tuple[socket.socket, socket.socket]:
@@ -46,9 +47,14 @@ def _listen(choices: Choices, setting: Setting[int]) -> socket.socket:
             return _listen(choices, setting)
         culprit = setting if error.errno in (errno.EADDRINUSE, errno.EACCES) else HOSTNAME
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        privilege = (
+            f" UID {os.getuid()} may not use so low a port. To keep it, set the sysctl "
+            f"net.ipv4.ip_unprivileged_port_start={port}, with --sysctl in Docker or Podman, or in "
+            "a pod's securityContext.sysctls."
+        ) * (error.errno == errno.EACCES and port < FIRST_UNPRIVILEGED_PORT)
         raise LaunchError(
             f"Cannot listen on {address(hostname, port)}: {reason}. {choices.describe(culprit)}; "
-            f"choose another with {culprit.flag} or {culprit.env}."
+            f"choose another with {culprit.flag} or {culprit.env}.{privilege}"
         ) from error
     if port == 0:
         origin = f"a free port, picked because of {choices.origin(setting)}"

@@ -1,0 +1,99 @@
+# syntax=docker/dockerfile:1
+# docker build --target cpu|cuda|neuron --tag lockstep .
+# docs/image.md is the manual.
+
+ARG PYTHON_VERSION=3.11
+
+
+# The kernels are compiled apart, so that no image carries the sources or a C++ compiler.
+FROM python:${PYTHON_VERSION}-slim-bookworm AS wheel
+# Debian drops a package's old version when it fixes it, so a pin would soon break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends g++ make \
+ && rm -rf /var/lib/apt/lists/*
+COPY . /src
+RUN PIP_CONSTRAINT=/src/constraints.txt PIP_BUILD_CONSTRAINT=/src/constraints.txt \
+    python -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /src \
+ && cp /src/constraints.txt /wheels
+
+
+# Debian, because Ubuntu's image already has a user with UID 1000, which derived images want.
+FROM python:${PYTHON_VERSION}-slim-bookworm AS base
+LABEL org.opencontainers.image.title="Lockstep" \
+      org.opencontainers.image.licenses="Apache-2.0" \
+      com.amazonaws.sagemaker.capabilities.accept-bind-to-port="true"
+# /data is open to all, since the UID is not known until the container starts.
+RUN useradd --uid 10001 --user-group --create-home --no-log-init lockstep \
+ && install --directory --mode 1777 /data
+RUN python -m venv /opt/lockstep
+# HOME is left to the engine, which takes it from the user's passwd entry, and PORT to the
+# entrypoint, which could not otherwise tell its default from a choice.
+ENV PATH=/opt/lockstep/bin:$PATH \
+    HF_HOME=/data \
+    PYTHONUNBUFFERED=1
+COPY --chmod=755 deploy/image/entrypoint.sh /usr/local/bin/lockstep-entrypoint
+EXPOSE 80 8080 50051
+ENTRYPOINT ["/usr/local/bin/lockstep-entrypoint"]
+
+
+FROM base AS neuron
+ADD --chmod=644 https://apt.repos.neuron.amazonaws.com/GPG-PUB-KEY-AMAZON-AWS-NEURON.PUB \
+    /etc/apt/keyrings/neuron.asc
+ARG NEURON_DEBS="aws-neuronx-collectives aws-neuronx-runtime-lib aws-neuronx-tools"
+# The lists of packages are split into words on purpose.
+# hadolint ignore=DL3008,SC2086
+RUN echo "deb [signed-by=/etc/apt/keyrings/neuron.asc]" \
+      "https://apt.repos.neuron.amazonaws.com jammy main" > /etc/apt/sources.list.d/neuron.list \
+ && apt-get update \
+ && apt-get install --yes --no-install-recommends libarchive13 libgomp1 libxml2 $NEURON_DEBS \
+ && rm -rf /var/lib/apt/lists/*
+# 2.9 is the last torch for Inf2 and Trn1. Its CPU build keeps CUDA's libraries out.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ARG NEURON_TORCH=2.9.1
+RUN pip install --no-cache-dir ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} "torch==$NEURON_TORCH"
+# Neuron's packages have pins of their own, so constraints.txt does not apply.
+ARG NEURON_WHEELS="torch-neuronx==2.9.* neuronx-cc==2.*"
+# hadolint ignore=DL3013,SC2086
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install --no-cache-dir --extra-index-url https://pip.repos.neuron.amazonaws.com \
+      "$(ls /wheels/*.whl)[s3]" "torch==$NEURON_TORCH" $NEURON_WHEELS
+# The compiler's own cache is in /var/tmp, which a read-only root denies.
+ENV PATH=$PATH:/opt/aws/neuron/bin \
+    LD_LIBRARY_PATH=/opt/aws/neuron/lib \
+    NEURON_COMPILE_CACHE_URL=/tmp/neuron-compile-cache
+USER 10001:10001
+
+
+# torch's wheels bring CUDA's libraries and NCCL, and the container runtime brings the driver's.
+FROM base AS cuda
+# Triton compiles a C module for its launcher at run time. Python's headers are in the base.
+# hadolint ignore=DL3008
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends gcc libc6-dev \
+ && rm -rf /var/lib/apt/lists/*
+# PyPI's torch is built for CUDA 13, which needs driver 580. This one needs 525.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cu126
+RUN pip install --no-cache-dir ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} torch==2.13.0
+# hadolint ignore=DL3013
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install --no-cache-dir --constraint /wheels/constraints.txt "$(ls /wheels/*.whl)[s3]" \
+ && python -c "import torch, triton; assert torch.version.cuda, 'This torch has no CUDA.'"
+# GKE mounts the driver in /usr/local/nvidia. NVIDIA_VISIBLE_DEVICES is left unset, because "all"
+# would give a pod that asked for no GPU every one on its node.
+ENV PATH=$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+
+
+# Last, so that it is what a build without --target makes.
+FROM base AS cpu
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-cache-dir ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} torch==2.13.0
+# hadolint ignore=DL3013
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install --no-cache-dir --constraint /wheels/constraints.txt "$(ls /wheels/*.whl)[s3]" \
+ && python -c "import lockstep_shard.backends.cpu._kernels"
+# A number, so that Kubernetes can check runAsNonRoot.
+USER 10001:10001

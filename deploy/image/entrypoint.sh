@@ -1,0 +1,70 @@
+#!/bin/bash
+# The image's entrypoint. It takes TGI's arguments or SageMaker's `serve`, and finds places to write
+# for whichever UID it has. Every path ends in exec, so that signals reach the launcher.
+set -eu
+
+writable() { [[ -d $1 && -w $1 && -x $1 ]]; }
+
+find_tmpdir() {
+  if [[ ${TMPDIR:-} ]]; then
+    mkdir -p -- "$TMPDIR" 2>/dev/null || true
+  elif writable /tmp; then
+    export TMPDIR=/tmp
+  else
+    # A read-only root with no volumes still has this.
+    export TMPDIR=/dev/shm
+  fi
+  if ! writable "$TMPDIR"; then
+    echo "UID $UID cannot write temporary files in $TMPDIR. Mount a writable volume at /tmp" \
+      "(--tmpfs /tmp:exec, or an emptyDir), and point TMPDIR at it or leave TMPDIR unset." >&2
+    exit 1
+  fi
+}
+
+find_home() {
+  writable "${HOME:-}" && return
+  local spare=$TMPDIR/lockstep-home-$UID
+  mkdir -p -- "$spare"
+  if [[ ${HOME:-/} != / && -d $HOME && -x $HOME ]]; then
+    # A home that is only read-only may hold credentials, such as ~/.aws, so just the caches move.
+    export TRITON_HOME=${TRITON_HOME:-$spare}
+    export CUDA_CACHE_PATH=${CUDA_CACHE_PATH:-$spare/.nv}
+    export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$spare/.cache}
+  else
+    export HOME=$spare
+  fi
+}
+
+data_is_unused() {
+  [[ ${HF_HOME:-} == /data && ! $(ls -A /data 2>/dev/null) ]] && ! mountpoint -q /data
+}
+
+find_tmpdir
+find_home
+# Without it, Python's getpass.getuser() fails for a UID that has no passwd entry.
+export USER=${USER:-$(id -un 2>/dev/null || true)}
+
+# LMI's image runs `serve` when it is given nothing, and TGI's users then name the model this way.
+if [[ $# == 0 && ! ${MODEL_ID:-} ]]; then
+  set -- serve
+fi
+
+if [[ ${1:-} == serve ]]; then
+  export PORT=${PORT:-8080}
+  # SageMaker mounts nothing at /data, and its large volume is /tmp.
+  if [[ $# == 1 && $TMPDIR != /dev/shm ]] && data_is_unused; then
+    export HF_HOME=$TMPDIR/huggingface
+  fi
+else
+  export PORT=${PORT:-80}
+fi
+
+case ${1:--} in
+  -*) exec text-generation-launcher "$@" ;;
+  serve | check | compile | verify | bench) exec lockstep "$@" ;;
+esac
+if type -P -- "$1" >/dev/null; then
+  exec "$@"
+fi
+# Its error lists the commands.
+exec lockstep "$@"

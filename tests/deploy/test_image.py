@@ -1,0 +1,311 @@
+"""The image's files, its install steps and its entrypoint, with no container engine."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.deploy import image_container
+from tests.deploy.image_container import ENTRYPOINT, UID
+from tests.deploy.image_dockerfile import ROOT, TARGETS, environment, instructions, values
+from tests.launcher.hub_server import Hub
+from tests.support.jobs import make_job, run_job
+from tests.support.server import Server
+
+LOCAL = ["--hostname", "127.0.0.1", "--grpc-port", 0]
+# An engine gives that HOME to a UID that has no passwd entry.
+DEFAULT_ENV = {"HOME": "/", "BACKEND": "cpu", "ALLOW_UNTRAINED_MODEL": 1, "HF_HUB_OFFLINE": 1}
+
+
+class Container(Server):
+    def __init__(self, command):
+        self._log = tempfile.NamedTemporaryFile("w", prefix="lockstep-test-")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=subprocess.STDOUT
+        )
+
+    @property
+    def first_process(self):
+        (first,) = psutil.Process(self.process.pid).children()
+        return first
+
+    def finish(self, status):
+        assert self.process.wait() == status, self.log
+        return self.log
+
+    def stop(self):
+        self.first_process.terminate()
+        return self.finish(0)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def call(self, port, path, body=None):
+        """From inside its network."""
+        script = (
+            "import sys, urllib.request as u; url, body = sys.argv[1:];"
+            "asked = u.Request(url, body.encode() or None, {'Content-Type': 'application/json'});"
+            "print(u.urlopen(asked).read().decode())"
+        )
+        enter = ["nsenter", f"--target={self.process.pid}", "--user", "--net"]
+        request = [f"http://127.0.0.1:{port}{path}", json.dumps(body) if body else ""]
+        command = [*enter, "--preserve-credentials", sys.executable, "-c", script, *request]
+        return subprocess.check_output(command, text=True, env={"PATH": os.environ["PATH"]})
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    if reason := image_container.why_impossible():
+        pytest.skip(f"Needs Linux's user, mount, PID and network namespaces: {reason}")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    made = []
+
+    def make(mode=0o755):
+        made.append(Path(tempfile.mkdtemp(dir=tmp_path)))
+        made[-1].chmod(mode)
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.chmod(0o755)
+
+
+@pytest.fixture
+def start(namespaces, folder):
+    """Starts the CPU target. Unless `volumes` says otherwise, only /tmp can be written."""
+
+    def start(*arguments, env=None, volumes=None, read_only=None, venv=sys.prefix, **options):
+        image = environment("cpu")
+        image["PATH"] = image["PATH"].replace("/opt/lockstep", str(venv))
+        command = image_container.command(
+            arguments,
+            root=folder(),
+            env=image | DEFAULT_ENV | (env or {}),
+            volumes={"/tmp": folder()} if volumes is None else volumes,
+            read_only={str(venv): venv} | (read_only or {}),
+            **{"cwd": "/", "uid": UID, "lowest_port": 1024} | options,
+        )
+        container = Container(command)
+        cleanup.callback(container.kill)
+        return container
+
+    with contextlib.ExitStack() as cleanup:
+        yield start
+
+
+@pytest.fixture
+def on_hub(tiny_model):
+    """Options for a container that can fetch tiny/model from a Hub on the host's loopback."""
+    hub = Hub()
+    hub.publish("tiny/model", {file.name: file.read_bytes() for file in tiny_model.iterdir()})
+    env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": 0, "MODEL_ID": "tiny/model", "PORT": 0}
+    yield {"env": env, "lowest_port": None}
+    hub.stop()
+
+
+def variables(container):
+    return dict(line.split("=", 1) for line in container.finish(0).splitlines())
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"Needs {name} on PATH.")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_target_runs_the_entrypoint_as_a_numbered_user_that_leaves_1000_free(target):
+    uid = int(values(target, "USER")[-1].partition(":")[0])
+    assert uid not in (0, 1000)
+    assert any(f"useradd --uid {uid} " in step for step in values(target, "RUN"))
+    (installed,) = json.loads(values(target, "ENTRYPOINT")[-1])
+    assert installed == "/usr/local/bin/lockstep-entrypoint"
+    assert f"--chmod=755 {ENTRYPOINT.relative_to(ROOT)} {installed}" in values(target, "COPY")
+    # These would stand in the way of a derived image's user, and of SageMaker's port.
+    assert not {"HOME", "PORT"} & set(environment(target))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_torch_is_the_pinned_one_so_that_pip_does_not_replace_it_with_pypis(target):
+    (pin,) = re.findall(r"(?m)^torch==.*", (ROOT / "constraints.txt").read_text())
+    assert re.findall(r"torch==\S+", " ".join(values(target, "RUN"))) == [pin]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "port"),
+    [
+        (["--model-id", "/model", "--json-output"], {}, 80),
+        ([], {"MODEL_ID": "/model"}, 80),
+        (["serve"], {"MODEL_ID": "/model"}, 8080),
+        ([], {"OPTION_MODEL_ID": "/model"}, 8080),
+        (["serve"], {"HF_MODEL_ID": "/model", "SAGEMAKER_BIND_TO_PORT": 9000}, 9000),
+        (["serve", "--model-id", "/model"], {"PORT": 3000}, 3000),
+    ],
+)
+def test_the_port_follows_from_how_it_is_started(start, tiny_model, arguments, env, port):
+    # A refusal names the port without the wait for a model to load.
+    container = start(*arguments, env=env, read_only={"/model": tiny_model}, lowest_port=10000)
+    assert f"Cannot listen on 0.0.0.0:{port}: Permission denied" in container.finish(1)
+
+
+def test_port_80_denied_names_both_fixes(start):
+    log = start("--model-id", "tiny/model").finish(1)
+    assert "choose another with --port or PORT" in log
+    assert f"UID {UID} may not" in log and "net.ipv4.ip_unprivileged_port_start=80" in log
+
+
+@pytest.mark.parametrize(
+    ("mode", "fix"),
+    [
+        (0o555, f"give UID {UID} the folder (chown, or a pod's fsGroup)"),
+        (0o000, f"give UID {UID} the folder (chown, or a pod's fsGroup)"),
+        (None, "mount a writable volume there"),
+    ],
+    ids=["not writable", "not readable", "no volume"],
+)
+def test_data_denied_names_the_fixes(start, folder, on_hub, mode, fix):
+    volumes = {"/tmp": folder()} | ({} if mode is None else {"/data": folder(mode)})
+    log = start(*LOCAL, volumes=volumes, **on_hub).finish(1)
+    assert re.search(r"/data\S* cannot be used", log), log
+    assert f"{fix}, or move the cache with HF_HOME" in log
+    assert "Traceback" not in log
+
+
+def test_a_tmpdir_that_is_denied_names_the_fix(start):
+    log = start("serve", env={"TMPDIR": "/scratch"}).finish(1)
+    assert "cannot write temporary files in /scratch. Mount a writable volume at /tmp" in log
+
+
+@pytest.mark.parametrize("home", ["/", "", "/absent", "/locked"])
+def test_a_uid_with_no_name_or_home_is_given_both(start, folder, home):
+    script = "import getpass, pathlib; (pathlib.Path.home() / getpass.getuser()).touch()"
+    volumes = {"/tmp": folder(), "/locked": folder(0o000)}
+    start("python", "-c", script, env={"HOME": home}, volumes=volumes).finish(0)
+    assert list(volumes["/tmp"].glob(f"*/{UID}"))
+
+
+def test_a_read_only_home_is_kept_but_the_compilers_caches_move(start, folder):
+    found = variables(start("env", env={"HOME": "/home/user"}, read_only={"/home/user": folder()}))
+    assert found["HOME"] == "/home/user"
+    for name in ("TRITON_HOME", "CUDA_CACHE_PATH", "XDG_CACHE_HOME"):
+        assert found[name].startswith("/tmp/")
+
+
+@pytest.mark.deploy
+def test_a_derived_images_user_keeps_its_home_and_cache(start, folder, on_hub):
+    home = folder()
+    on_hub["env"] |= {"HOME": "/home/user", "HF_HOME": "/home/user/huggingface"}
+    options = {"uid": 1000, "volumes": {"/tmp": folder(), "/home/user": home}, **on_hub}
+    found = variables(start("env", cwd="/home/user", **options))
+    assert found["HOME"] == "/home/user" and "TRITON_HOME" not in found
+    with start(*LOCAL, cwd="/home/user", **options) as container:
+        assert run_job(container, make_job([(10, 2)]))
+    assert list(home.glob("huggingface/hub/models--tiny--model/snapshots/*/*.safetensors"))
+
+
+@pytest.mark.parametrize("data", ["unused", "a volume", "moved"])
+def test_sagemaker_downloads_to_its_large_volume_unless_told_otherwise(start, folder, data):
+    volumes = {"/tmp": folder()} | ({"/data": folder()} if data == "a volume" else {})
+    env = {"HF_MODEL_ID": "tiny/model"} | ({"HF_HOME": "/mine"} if data == "moved" else {})
+    cache = {"unused": "/tmp/huggingface", "a volume": "/data", "moved": "/mine"}[data]
+    assert f"not in the cache at {cache}/hub" in start("serve", env=env, volumes=volumes).finish(1)
+
+
+def test_other_commands_pass_through(start):
+    assert start("--version").finish(0).startswith("lockstep ")
+    assert "invalid choice: 'sevre'" in start("sevre").finish(2)
+    assert start("sh", "-c", 'echo "$$ $1"; exit 7', "sh", "a  b").finish(7) == "1 a  b\n"
+
+
+def test_sagemakers_serve_answers_with_nothing_writable_but_shared_memory(
+    start, folder, tiny_model
+):
+    read_only = {"/opt/ml/model": tiny_model, "/locked": folder(0o000)}
+    with start("serve", volumes={}, read_only=read_only, cwd="/locked") as container:
+        container.call(8080, "/ping")
+        body = {"inputs": "Hello", "parameters": {"max_new_tokens": 4, "details": True}}
+        answer = json.loads(container.call(8080, "/invocations", body))
+        assert answer["details"]["generated_tokens"] == 4
+        container.stop()
+
+
+@pytest.mark.deploy
+def test_tgis_arguments_serve_on_port_80_once_the_sysctl_allows_it(start, tiny_model):
+    flags = ["--model-id", "/model", "--num-shard", 2, "--max-input-length", 100]
+    with start(*flags, read_only={"/model": tiny_model}, lowest_port=80) as container:
+        assert json.loads(container.call(80, "/info"))["max_input_tokens"] == 100
+        body = {"inputs": "Hello", "parameters": {"max_new_tokens": 4, "details": True}}
+        assert json.loads(container.call(80, "/generate", body))["details"]["generated_tokens"] == 4
+        container.stop()
+
+
+@pytest.mark.deploy
+def test_the_cpu_targets_steps_install_a_server_with_the_same_bits(
+    start, folder, on_hub, tiny_server, tmp_path
+):
+    """Every step of pip's, with its folders moved. Those of apt and useradd would need root."""
+    places = {name: tmp_path / Path(name).name for name in ("/src", "/wheels", "/opt/lockstep")}
+    copy_build_context(places["/src"])
+    python = Path(sys.executable).resolve()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python").symlink_to(python)
+    # With no TORCH_INDEX, torch comes from where pip is set up to look.
+    path = f"{places['/opt/lockstep']}/bin:{tmp_path}/bin:{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "TORCH_INDEX": ""}
+    for keyword, step in instructions("wheel") + instructions("cpu"):
+        if keyword == "RUN" and re.search(r"\b(pip|python) ", step):
+            step = re.sub(r"^--mount=\S+", "", step)
+            step = re.sub("|".join(places), lambda found: str(places[found[0]]), step)
+            subprocess.run(["sh", "-c", step], env=env, cwd=folder(), check=True)
+    shutil.rmtree(places["/src"])
+
+    data, job = folder(), make_job([(300, 20)] * 4)
+    options = {"venv": places["/opt/lockstep"], **on_hub}
+    found = start("python", "-c", "import boto3, lockstep_shard as s; print(s.__file__)", **options)
+    assert found.finish(0).startswith(str(places["/opt/lockstep"]))
+    volumes = {"/tmp": folder(), "/data": data}
+    with start(*LOCAL, "--num-shard", 2, volumes=volumes, **options) as container:
+        assert run_job(container, job) == run_job(tiny_server, job)
+        container.stop()
+    assert list(data.glob("hub/models--tiny--model/snapshots/*/*.safetensors"))
+    shutil.rmtree(places["/opt/lockstep"])
+
+
+def copy_build_context(destination):
+    """For a .dockerignore that excludes everything, admits paths, and then excludes names."""
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    ignore = shutil.ignore_patterns(*(line[3:] for line in lines if line.startswith("**/")))
+    destination.mkdir()
+    for name in (line[1:] for line in lines if line.startswith("!")):
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, destination / name, ignore=ignore)
+        else:
+            shutil.copy(ROOT / name, destination / name)
+
+
+@pytest.mark.deploy
+def test_hadolint_passes_the_dockerfile_and_the_manuals():
+    manual = re.findall(r"(?s)```dockerfile\n(.*?)```", (ROOT / "docs/image.md").read_text())
+    assert manual
+    for text in [(ROOT / "Dockerfile").read_text(), *manual]:
+        subprocess.run([program("hadolint"), "-"], input=text, text=True, check=True)
+
+
+@pytest.mark.deploy
+def test_actionlint_passes_the_workflow():
+    subprocess.run([program("actionlint"), ".github/workflows/image.yml"], cwd=ROOT, check=True)
+
+
+@pytest.mark.deploy
+def test_shellcheck_passes_the_entrypoint():
+    subprocess.run([program("shellcheck"), ENTRYPOINT], check=True)
