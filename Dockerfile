@@ -40,7 +40,8 @@ ENTRYPOINT ["/usr/local/bin/lockstep-entrypoint"]
 FROM base AS neuron
 ADD --chmod=644 https://apt.repos.neuron.amazonaws.com/GPG-PUB-KEY-AMAZON-AWS-NEURON.PUB \
     /etc/apt/keyrings/neuron.asc
-ARG NEURON_DEBS="aws-neuronx-collectives aws-neuronx-runtime-lib aws-neuronx-tools"
+# These and NEURON_WHEELS are versions that AWS has put together in an image of its own.
+ARG NEURON_DEBS="aws-neuronx-collectives=2.32.* aws-neuronx-runtime-lib=2.32.* aws-neuronx-tools=2.30.*"
 # The lists of packages are split into words on purpose.
 # hadolint ignore=DL3008,SC2086
 RUN echo "deb [signed-by=/etc/apt/keyrings/neuron.asc]" \
@@ -51,9 +52,9 @@ RUN echo "deb [signed-by=/etc/apt/keyrings/neuron.asc]" \
 # 2.9 is the last torch for Inf2 and Trn1. Its CPU build keeps CUDA's libraries out.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ARG NEURON_TORCH=2.9.1
-RUN pip install --no-cache-dir ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} "torch==$NEURON_TORCH"
+RUN PIP_INDEX_URL="$TORCH_INDEX" pip install --no-cache-dir "torch==$NEURON_TORCH"
 # Neuron's packages have pins of their own, so constraints.txt does not apply.
-ARG NEURON_WHEELS="torch-neuronx==2.9.* neuronx-cc==2.*"
+ARG NEURON_WHEELS="torch-neuronx==2.9.0.2.14.* neuronx-cc==2.25.*"
 # hadolint ignore=DL3013,SC2086
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --no-cache-dir --extra-index-url https://pip.repos.neuron.amazonaws.com \
@@ -74,7 +75,7 @@ RUN apt-get update \
  && rm -rf /var/lib/apt/lists/*
 # PyPI's torch is built for CUDA 13, which needs driver 580. This one needs 525.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cu126
-RUN pip install --no-cache-dir ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} torch==2.13.0
+RUN PIP_INDEX_URL="$TORCH_INDEX" pip install --no-cache-dir torch==2.13.0
 # hadolint ignore=DL3013
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --no-cache-dir --constraint /wheels/constraints.txt "$(ls /wheels/*.whl)[s3]" \
@@ -90,7 +91,7 @@ USER 10001:10001
 # Last, so that it is what a build without --target makes.
 FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --no-cache-dir ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} torch==2.13.0
+RUN PIP_INDEX_URL="$TORCH_INDEX" pip install --no-cache-dir torch==2.13.0
 # hadolint ignore=DL3013
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --no-cache-dir --constraint /wheels/constraints.txt "$(ls /wheels/*.whl)[s3]" \

@@ -168,7 +168,11 @@ def test_port_80_denied_names_both_fixes(start):
     ("mode", "fix"),
     [
         (0o555, f"give UID {UID} the folder (chown, or a pod's fsGroup)"),
-        (0o000, f"give UID {UID} the folder (chown, or a pod's fsGroup)"),
+        pytest.param(
+            0o000,
+            f"give UID {UID} the folder (chown, or a pod's fsGroup)",
+            marks=pytest.mark.deploy,
+        ),
         (None, "mount a writable volume there"),
     ],
     ids=["not writable", "not readable", "no volume"],
@@ -213,6 +217,7 @@ def test_a_derived_images_user_keeps_its_home_and_cache(start, folder, on_hub):
     assert list(home.glob("huggingface/hub/models--tiny--model/snapshots/*/*.safetensors"))
 
 
+@pytest.mark.deploy
 @pytest.mark.parametrize("data", ["unused", "a volume", "moved"])
 def test_sagemaker_downloads_to_its_large_volume_unless_told_otherwise(start, folder, data):
     volumes = {"/tmp": folder()} | ({"/data": folder()} if data == "a volume" else {})
@@ -240,6 +245,22 @@ def test_sagemakers_serve_answers_with_nothing_writable_but_shared_memory(
 
 
 @pytest.mark.deploy
+def test_triton_compiles_and_loads_its_c_module_with_a_read_only_home(start, folder):
+    pytest.importorskip("triton")
+    program("gcc")
+    source = """
+        #include <Python.h>
+        static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "trial"};
+        PyMODINIT_FUNC PyInit_trial(void) { return PyModule_Create(&module); }
+    """
+    script = f"import triton.runtime.build as b; b.compile_module_from_src({source!r}, 'trial')"
+    tmp, home = folder(), {"/home/user": folder()}
+    options = {"env": {"HOME": "/home/user"}, "read_only": home, "volumes": {"/tmp": tmp}}
+    start("python", "-c", script, **options).finish(0)
+    assert list(tmp.glob("*/.triton/cache/*/trial*.so"))
+
+
+@pytest.mark.deploy
 def test_tgis_arguments_serve_on_port_80_once_the_sysctl_allows_it(start, tiny_model):
     flags = ["--model-id", "/model", "--num-shard", 2, "--max-input-length", 100]
     with start(*flags, read_only={"/model": tiny_model}, lowest_port=80) as container:
@@ -259,9 +280,9 @@ def test_the_cpu_targets_steps_install_a_server_with_the_same_bits(
     python = Path(sys.executable).resolve()
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/python").symlink_to(python)
-    # With no TORCH_INDEX, torch comes from where pip is set up to look.
     path = f"{places['/opt/lockstep']}/bin:{tmp_path}/bin:{os.environ['PATH']}"
-    env = os.environ | {"PATH": path, "TORCH_INDEX": ""}
+    # torch comes from where pip is set up to look, as it does for `make install`.
+    env = os.environ | {"PATH": path, "TORCH_INDEX": os.environ.get("PIP_INDEX_URL", "")}
     for keyword, step in instructions("wheel") + instructions("cpu"):
         if keyword == "RUN" and re.search(r"\b(pip|python) ", step):
             step = re.sub(r"^--mount=\S+", "", step)
