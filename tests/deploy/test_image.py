@@ -271,16 +271,18 @@ def test_tgis_arguments_serve_on_port_80_once_the_sysctl_allows_it(start, tiny_m
 
 
 @pytest.mark.deploy
+@pytest.mark.timeout(1800)
 def test_the_cpu_targets_steps_install_a_server_with_the_same_bits(
     start, folder, on_hub, tiny_server, tmp_path
 ):
     """Every step of pip's, with its folders moved. Those of apt and useradd would need root."""
     places = {name: tmp_path / Path(name).name for name in ("/src", "/wheels", "/opt/lockstep")}
     copy_build_context(places["/src"])
-    python = Path(sys.executable).resolve()
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/python").symlink_to(python)
-    path = f"{places['/opt/lockstep']}/bin:{tmp_path}/bin:{os.environ['PATH']}"
+    # The base image's Python. A link would leave the new environment depending on this folder.
+    python = folder() / "python"
+    python.write_text(f'#!/bin/sh\nexec "{Path(sys.executable).resolve()}" "$@"\n')
+    python.chmod(0o755)
+    path = f"{places['/opt/lockstep']}/bin:{python.parent}:{os.environ['PATH']}"
     # torch comes from where pip is set up to look, as it does for `make install`.
     env = os.environ | {"PATH": path, "TORCH_INDEX": os.environ.get("PIP_INDEX_URL", "")}
     for keyword, step in instructions("wheel") + instructions("cpu"):
