@@ -114,9 +114,9 @@ def test_lm_eval_scores_and_generates(real_server, tmp_path):
     for name, task in tasks.items():
         (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name} | shared | task))
     program = Path(__file__).parents[2] / ".venv-lm-eval/bin/lm_eval"
-    model = f"model={REAL_MODEL},base_url={real_server.url}/v1/completions,batch_size=4"
+    model = f"model={REAL_MODEL},base_url={real_server.url}/v1/completions"
     flags = ["--model", "local-completions", "--model_args", model, "--tasks", ",".join(tasks)]
-    flags += ["--include_path", tmp_path, "--output_path", tmp_path / "out"]
+    flags += ["--include_path", tmp_path, "--output_path", tmp_path / "out", "--batch_size", "4"]
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
     subprocess.run([program, *flags], check=True, env=env)
     (results,) = (
