@@ -3,11 +3,11 @@ rule_files:
   - ../k8s/lockstep/files/alerts.yaml
 evaluation_interval: 1m
 tests:
-  - name: A mismatch fires at once, and stays
+  - name: A mismatch fires at once, and outlasts a restart of the server
     interval: 1m
     input_series:
       - series: lockstep_audit_mismatches_total{job="bad", instance="one", kind="page"}
-        values: 0 0 1+0x200
+        values: 0 0 1 0+0x200
       - series: lockstep_audit_mismatches_total{job="bad", instance="one", kind="canary"}
         values: 0+0x200
       - series: lockstep_audit_mismatches_total{job="good", instance="one", kind="page"}
@@ -46,6 +46,41 @@ tests:
               summary: The shards of one restarted in the last 15 minutes.
               runbook: docs/runbook.md#lockstepshardsrestarted
       - {eval_time: 20m, alertname: LockstepShardsRestarted, exp_alerts: []}
+
+  - name: A whole server restarts, and so does another program
+    interval: 1m
+    input_series:
+      - series: process_start_time_seconds{job="bad", instance="one"}
+        values: 5 5 90+0x30
+      - series: lockstep_ready{job="bad", instance="one"}
+        values: 1 1 0+0x30
+      - series: process_start_time_seconds{job="good", instance="other"}
+        values: 5 5 90+0x30
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: LockstepServerRestarted
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad, instance: one}
+            exp_annotations:
+              summary: The server of one started anew in the last 15 minutes.
+              runbook: docs/runbook.md#lockstepserverrestarted
+      - {eval_time: 20m, alertname: LockstepServerRestarted, exp_alerts: []}
+
+  - name: One replica never becomes ready
+    interval: 1m
+    input_series:
+      - series: lockstep_ready{job="bad", instance="one"}
+        values: 0+0x40
+      - series: lockstep_ready{job="bad", instance="two"}
+        values: 0+0x20 1+0x20
+    alert_rule_test:
+      - eval_time: 31m
+        alertname: LockstepReplicaNotReady
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad, instance: one}
+            exp_annotations:
+              summary: one has not been ready for 30 minutes.
+              runbook: docs/runbook.md#lockstepreplicanotready
 
   - name: One ready replica is enough
     interval: 1m

@@ -50,6 +50,7 @@ def stat(title: str, unit: str, description: str, query: str) -> Panel:
 
 REPLICA, SHARD = "{{instance}}", "{{instance}} rank {{rank}}"
 _SERVER_ERRORS = rate("requests_total", 'outcome=~"failed|unavailable"')
+_VALID_CALLS = rate("requests_total", 'outcome=~"success|failed|unavailable"')
 
 ROWS = {
     "Overview": [
@@ -63,8 +64,8 @@ ROWS = {
         stat(
             "Server errors",
             "percentunit",
-            "The share of calls that ended as failed or unavailable.",
-            f"sum({_SERVER_ERRORS}) / sum({rate('requests_total')})",
+            "The share of valid calls that ended as failed or unavailable.",
+            f"sum({_SERVER_ERRORS}) / sum({_VALID_CALLS})",
         ),
         stat(
             "Fingerprints",

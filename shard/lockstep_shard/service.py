@@ -3,8 +3,9 @@
 import hmac
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 
@@ -20,6 +21,25 @@ _OPTIONS = [
 ]
 
 
+class _Gate(grpc.ServerInterceptor):
+    """Refuses a call without the token, before any of its messages is read."""
+
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Any],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        given = str(dict(details.invocation_metadata).get("token", ""))
+        if hmac.compare_digest(given.encode(), self._token):
+            return continuation(details)
+        return grpc.stream_unary_rpc_method_handler(
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is wrong.")
+        )
+
+
 class ShardService(ShardServicer):
     """The router keeps at most two steps in flight, which bounds both queues."""
 
@@ -27,9 +47,10 @@ class ShardService(ShardServicer):
         self.steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
         self.results: queue.SimpleQueue[StepResult] = queue.SimpleQueue()
         self._info = info
-        self._token = token
         self._stream = threading.Lock()
-        self._server = grpc.server(ThreadPoolExecutor(2), options=_OPTIONS)
+        self._server = grpc.server(
+            ThreadPoolExecutor(2), interceptors=[_Gate(token)], options=_OPTIONS
+        )
         add_ShardServicer_to_server(self, self._server)
         port = self._server.add_insecure_port(address)
         is_unix = address.startswith("unix:")
@@ -37,21 +58,14 @@ class ShardService(ShardServicer):
         self._server.start()
 
     def Describe(self, request: DescribeRequest, context: grpc.ServicerContext) -> ShardInfo:
-        self._admit(context)
         return self._info
 
     def Run(self, steps: Iterator[Step], context: grpc.ServicerContext) -> Iterator[StepResult]:
-        self._admit(context)
         if not self._stream.acquire(blocking=False):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "A shard serves only one stream.")
         threading.Thread(target=self._receive, args=[steps], daemon=True).start()
         while True:
             yield self.results.get()
-
-    def _admit(self, context: grpc.ServicerContext) -> None:
-        given = str(dict(context.invocation_metadata()).get("token", ""))
-        if not hmac.compare_digest(given.encode(), self._token.encode()):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "Only the router may call a shard.")
 
     def _receive(self, steps: Iterator[Step]) -> None:
         try:

@@ -24,12 +24,16 @@ REQUEST = {"prompt": list(range(40)), "max_tokens": 400, "ignore_eos": True, "st
 REQUEST |= {"temperature": 1, "seed": 7, "logprobs": 1}
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @pytest.fixture
 def start(tiny_model):
     """Starts a host's launcher, and does not wait for it."""
     servers = []
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
 
     def start(rank, *flags, leader="127.0.0.1", model=tiny_model, secret=SECRET):
         env = {"NUM_HOSTS": 2, "HOST_RANK": rank, "GROUP_PORT": port, "GROUP_SECRET": secret}
@@ -90,7 +94,8 @@ def test_streams_keep_their_bits_when_a_worker_is_killed_or_cut_off(start, alone
     with Hosts() as hosts, hosts.on(LEADER):
         start_worker()
         wait_until(lambda: "Waiting for the leader" in workers[0].log, "the worker")
-        leader = start(0, *flags, leader=LEADER).wait_ready()
+        # With a name for its address, as in Kubernetes, it listens on every interface.
+        leader = start(0, *flags, leader="leader-0").wait_ready()
         assert f"on host 1 ({WORKER}:" in leader.log
         assert stream(leader, kill) == alone[0]
         assert stream(leader, cut_off) == alone[0]
@@ -99,8 +104,12 @@ def test_streams_keep_their_bits_when_a_worker_is_killed_or_cut_off(start, alone
 
 def test_only_a_like_host_joins_and_all_drain_together(start, alone, tiny_model, tmp_path):
     flags = "--num-shard", 4, "--speculate", 2
-    leader = start(0, *flags)
+    port = free_port()
+    leader = start(0, *flags, "--port", port, "--stats-interval", 7)
     wait_until(lambda: "Waiting for host 1" in leader.log, "the leader")
+    metrics = httpx.get(f"http://127.0.0.1:{port}/metrics", timeout=180).text
+    assert "lockstep_ready 0" in metrics
+    assert "lockstep_fingerprint_info" not in metrics
 
     other = shutil.copytree(tiny_model, tmp_path / "other")
     weights = sorted(other.glob("*.safetensors"))[-1]
@@ -129,6 +138,7 @@ def test_only_a_like_host_joins_and_all_drain_together(start, alone, tiny_model,
 
     def stop_both():
         worker.process.terminate()
+        assert leader.metric("lockstep_requests_open") == 1
         leader.process.terminate()
 
     assert stream(leader, stop_both) == alone[0]

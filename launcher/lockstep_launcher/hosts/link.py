@@ -52,6 +52,11 @@ class Link:
         except (AuthenticationError, AssertionError) as error:
             connected.close()
             raise WrongSecret from error
+        except BlockingIOError as error:
+            connected.close()
+            raise ConnectionError(
+                "it does not answer yet, as while it fetches the model"
+            ) from error
         except (OSError, EOFError) as error:
             connected.close()
             raise ConnectionError(f"the handshake broke off ({error!r})") from error

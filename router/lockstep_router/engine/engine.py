@@ -277,7 +277,7 @@ class Engine:
             self._hold_timer.cancel()
         self._hold_timer = self._refusal = None
         self.ready, self.fingerprint = True, fingerprint
-        self._metrics.fingerprint.info({"fingerprint": fingerprint})
+        self._metrics.fingerprint = fingerprint
         self._tell_launcher(FromRouter(ready=RouterReady(epoch=epoch, fingerprint=fingerprint)))
 
     def _lose_group(self, *, crashed: bool) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Info
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from lockstep_proto.settings_pb2 import Settings
@@ -24,9 +24,8 @@ class Metrics(Collector):
         self.between_tokens = Histogram(STEP_SECONDS)
         self.step_tokens = Histogram(TOKENS)
         self.restarts = counter("shard_restarts", "Times that the group of shards was lost.")
-        self.fingerprint = Info(
-            "lockstep_fingerprint", "Names all that decides a request's bits.", registry=registry
-        )
+        # Empty until the server is first ready.
+        self.fingerprint = ""
         self._checks = counter("audit_checks", "Comparisons made by the self-audit.", "kind")
         self._mismatches = counter("audit_mismatches", "Comparisons that failed.", "kind")
         for kind in ("canary", "page"):
@@ -41,6 +40,12 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
+        if self.fingerprint:
+            text, labels = (
+                "Names all that decides a request's bits.",
+                {"fingerprint": self.fingerprint},
+            )
+            yield InfoMetricFamily("lockstep_fingerprint", text, labels)
         totals = self._totals
         for name, text, value in (
             ("prompt_tokens", "Prompt tokens of admitted requests.", totals.prompt_tokens),

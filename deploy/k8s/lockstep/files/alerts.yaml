@@ -3,9 +3,9 @@
 groups:
   - name: lockstep
     rules:
-      # Not an increase: a replica that has once computed wrongly stays suspect until it is replaced.
+      # A lasting fault ends the server, whose restart would otherwise clear the alert.
       - alert: LockstepAuditMismatch
-        expr: sum without (kind) (lockstep_audit_mismatches_total{job=~".+"}) > 0
+        expr: sum without (kind) (max_over_time(lockstep_audit_mismatches_total{job=~".+"}[6h])) > 0
         labels:
           severity: critical
         annotations:
@@ -19,6 +19,25 @@ groups:
         annotations:
           summary: The shards of {{ $labels.instance }} restarted in the last 15 minutes.
           runbook: docs/runbook.md#lockstepshardsrestarted
+
+      - alert: LockstepServerRestarted
+        expr: |
+          changes(process_start_time_seconds{job=~".+"}[15m]) > 0
+            and last_over_time(lockstep_ready{job=~".+"}[15m])
+        labels:
+          severity: warning
+        annotations:
+          summary: The server of {{ $labels.instance }} started anew in the last 15 minutes.
+          runbook: docs/runbook.md#lockstepserverrestarted
+
+      - alert: LockstepReplicaNotReady
+        expr: lockstep_ready{job=~".+"} == 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has not been ready for 30 minutes."
+          runbook: docs/runbook.md#lockstepreplicanotready
 
       - alert: LockstepNoReplicaReady
         expr: max by (namespace, job) (lockstep_ready{job=~".+"}) == 0
