@@ -5,7 +5,7 @@ endif
 BIN := .venv/bin
 KERNELS := $(wildcard shard/lockstep_shard/backends/cpu/kernels/*)
 
-.PHONY: run test lint proto soak test-emulated test-lm-eval test-accelerators test-gpu bench install
+.PHONY: run test lint proto soak test-emulated test-lm-eval test-accelerators test-gpu test-deploy bench install
 
 # Serves a small model on two shards. Further flags go in ARGS.
 run: install
@@ -41,6 +41,11 @@ test-accelerators: install .venv-xla/installed
 test-gpu:
 	$(PYTHON) scripts/test_gpu.py $(ARGS)
 
+# The image, chart and monitoring, with real programs. CRD_DIR names a folder of the schemas of
+# custom resources (docs/kubernetes.md lists them); the tests that need it are skipped without it.
+test-deploy: install .tools/installed
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m deploy -rfEs $(ARGS)
+
 # lm-eval against a live server. It has an environment of its own.
 test-lm-eval: install .venv-lm-eval/installed
 	$(BIN)/pytest -m lm_eval $(ARGS)
@@ -73,4 +78,11 @@ install: .venv/installed
 .venv-xla/installed: tests/accelerators/xla-requirements.txt
 	$(PYTHON) -m venv .venv-xla
 	.venv-xla/bin/python -m pip install --requirement $<
+	touch $@
+
+.tools/installed: tests/deploy/tools.txt
+	@command -v micromamba >/dev/null || { echo "These tests need micromamba on PATH." >&2; exit 1; }
+	rm -rf .tools
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels \
+		--channel conda-forge --file $<
 	touch $@

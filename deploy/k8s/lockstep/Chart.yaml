@@ -1,0 +1,8 @@
+apiVersion: v2
+name: lockstep
+description: An LLM server that gives a request the same tokens under any load and on any number of shards
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# The first release in which a preStop hook can sleep without a program.
+kubeVersion: ">=1.30.0-0"

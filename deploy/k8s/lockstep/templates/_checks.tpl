@@ -1,0 +1,57 @@
+{{/* The contradictions that the schema cannot see. */}}
+{{- define "lockstep.checks" -}}
+{{- $values := .Values }}
+{{- $scaling := $values.autoscaling }}
+{{- if mod $values.shards $values.hosts }}
+{{- fail (printf "shards is %v, which does not divide among %v hosts." $values.shards $values.hosts) }}
+{{- end }}
+
+{{- /* The pod's probes, ports and resources follow from these, so a second source would mislead. */}}
+{{- $owners := dict "MODEL_ID" "model.id" "REVISION" "model.revision" "DRAFT_MODEL" "model.draft" "BACKEND" "backend" "NUM_SHARD" "shards" "NUM_HOSTS" "hosts" "HOST_RANK" "hosts" "LEADER_ADDRESS" "hosts" "PORT" "ports.http" "GRPC_PORT" "ports.grpc" "GRACEFUL_TERMINATION_TIMEOUT" "rollout.drainSeconds" "TLS_CERT" "tls.existingSecret" "TLS_KEY" "tls.existingSecret" "HF_TOKEN" "hfToken" "API_KEY" "apiKey" "GROUP_SECRET" "groupSecret" }}
+{{- range $name, $owner := $owners }}
+{{- if hasKey $values.env $name }}
+{{- fail (printf "env has %s, which the chart sets. Use the value %s." $name $owner) }}
+{{- end }}
+{{- $flag := print "--" (lower $name | replace "_" "-") }}
+{{- range $values.args }}
+{{- if eq (splitList "=" . | first) $flag }}
+{{- fail (printf "args has %s, which the chart sets. Use the value %s." $flag $owner) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- range $name, $secret := pick $values "hfToken" "apiKey" "groupSecret" }}
+{{- if and $secret.value $secret.existingSecret }}
+{{- fail (printf "%s has both a value and an existingSecret. Give one of them." $name) }}
+{{- end }}
+{{- end }}
+{{- if eq (int $values.ports.http) (int $values.ports.grpc) }}
+{{- fail "ports.http and ports.grpc must differ." }}
+{{- end }}
+{{- if and $values.acceleratorResource (eq $values.backend "cpu") }}
+{{- fail "acceleratorResource is set, but backend is cpu. Set backend to cuda or neuron." }}
+{{- end }}
+
+{{- if gt (int $scaling.minReplicas) (int $scaling.maxReplicas) }}
+{{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." }}
+{{- end }}
+{{- if and (eq $scaling.kind "keda") (not $scaling.prometheusAddress) }}
+{{- fail "KEDA reads the queue from Prometheus. Set autoscaling.prometheusAddress." }}
+{{- end }}
+
+{{- $cache := $values.cache }}
+{{- $severalPods := or (gt (mul $values.replicas $values.hosts) 1) (ne $scaling.kind "none") $values.rollout.spareCapacity }}
+{{- if and $severalPods (eq $cache.kind "shared") (eq $cache.accessMode "ReadWriteOnce") (not $cache.existingClaim) }}
+{{- fail "cache.accessMode is ReadWriteOnce, so a pod on a second node would never start. Use ReadWriteMany, or cache.kind ephemeral, or one pod with rollout.spareCapacity false." }}
+{{- end }}
+
+{{- if and $values.gateway.enabled (not $values.gateway.parentRefs) }}
+{{- fail "gateway.enabled needs gateway.parentRefs, which name the Gateway." }}
+{{- end }}
+{{- if and $values.gateway.enabled $values.gateway.grpcHostnames }}
+{{- $both := concat $values.gateway.hostnames $values.gateway.grpcHostnames }}
+{{- if or (not $values.gateway.hostnames) (ne (len $both) (len (uniq $both))) }}
+{{- fail "A Gateway may refuse HTTP and gRPC routes for one name. Give gateway.hostnames that differ from gateway.grpcHostnames." }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,91 @@
+{{/* At most 40 characters, since a LeaderWorkerSet's pods get labels that add 23 to it. */}}
+{{- define "lockstep.name" -}}
+{{- $name := contains "lockstep" .Release.Name | ternary .Release.Name (print .Release.Name "-lockstep") }}
+{{- $name = .Values.fullnameOverride | default $name | replace "." "-" }}
+{{- if gt (len $name) 40 }}
+{{- $name = printf "%s-%s" (trunc 33 $name) (sha256sum $name | trunc 6) }}
+{{- end }}
+{{- $name }}
+{{- end }}
+
+{{- define "lockstep.selector" -}}
+app.kubernetes.io/name: lockstep
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "lockstep.labels" -}}
+{{ include "lockstep.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* The pods that have a router. */}}
+{{- define "lockstep.servers" -}}
+{{ include "lockstep.selector" . }}
+app.kubernetes.io/component: server
+{{- end }}
+
+{{/* The pods that have shards. */}}
+{{- define "lockstep.hosts" -}}
+matchLabels:
+  {{- include "lockstep.selector" . | nindent 2 }}
+matchExpressions:
+  - {key: app.kubernetes.io/component, operator: In, values: [server, worker]}
+{{- end }}
+
+{{/* A LeaderWorkerSet takes its own name for a Service, so it cannot have that of ours. */}}
+{{- define "lockstep.workload" -}}
+{{- if gt (int .Values.hosts) 1 -}}
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+name: {{ include "lockstep.name" . }}-group
+{{- else -}}
+apiVersion: apps/v1
+kind: Deployment
+name: {{ include "lockstep.name" . }}
+{{- end }}
+{{- end }}
+
+{{- define "lockstep.rollingUpdate" -}}
+maxSurge: {{ ternary 1 0 .Values.rollout.spareCapacity }}
+maxUnavailable: {{ ternary 0 1 .Values.rollout.spareCapacity }}
+{{- end }}
+
+{{/* The launcher needs a few seconds after the drain, to stop the shards. */}}
+{{- define "lockstep.graceSeconds" -}}
+{{ add .Values.rollout.preStopSeconds .Values.rollout.drainSeconds 15 }}
+{{- end }}
+
+{{- define "lockstep.image" -}}
+{{- $image := .Values.image }}
+{{- if $image.digest }}
+{{- printf "%s@%s" $image.repository $image.digest }}
+{{- else }}
+{{- $tag := print .Chart.AppVersion "-" .Values.backend | trimSuffix "-cpu" }}
+{{- printf "%s:%s" $image.repository ($image.tag | default $tag) }}
+{{- end }}
+{{- end }}
+
+{{- define "lockstep.scheme" -}}
+{{ .Values.tls.existingSecret | empty | ternary "http" "https" }}
+{{- end }}
+
+{{/* The Prometheus Operator names a job after the Service that it scrapes. */}}
+{{- define "lockstep.matchers" -}}
+namespace="{{ .Release.Namespace }}",job="{{ include "lockstep.name" . }}"
+{{- end }}
+
+{{/* Takes the root, a variable's name, and the values of its secret. */}}
+{{- define "lockstep.secretVariable" -}}
+{{- $secret := index . 2 -}}
+- name: {{ index . 1 }}
+  valueFrom:
+    secretKeyRef:
+      name: {{ $secret.existingSecret | default (include "lockstep.name" (first .)) | quote }}
+      key: {{ $secret.key | quote }}
+{{- end }}
+
+{{/* Takes the root and a path. Helm would give nothing for a file that is missing. */}}
+{{- define "lockstep.file" -}}
+{{ (first .).Files.Get (last .) | required (printf "The chart lacks %s." (last .)) }}
+{{- end }}

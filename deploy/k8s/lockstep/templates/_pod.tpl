@@ -1,0 +1,204 @@
+{{/* Takes the root and a component: server, or worker for a host that has no router. */}}
+{{- define "lockstep.pod" -}}
+{{- $root := first . }}
+{{- $component := last . }}
+{{- $values := $root.Values -}}
+metadata:
+  labels:
+    {{- $own := include "lockstep.selector" $root | fromYaml }}
+    {{- merge $own (dict "app.kubernetes.io/component" $component) $values.podLabels | toYaml | nindent 4 }}
+  annotations:
+    {{- /* Variables are read once, so a new secret needs new pods. */}}
+    {{- $secrets := list $values.hfToken.value $values.apiKey.value $values.groupSecret.value }}
+    {{- merge (dict "checksum/secrets" (toJson $secrets | sha256sum)) $values.podAnnotations | toYaml | nindent 4 }}
+spec:
+  {{- include "lockstep.podBasics" $root | nindent 2 }}
+  terminationGracePeriodSeconds: {{ include "lockstep.graceSeconds" $root }}
+  {{- range $key, $value := pick $values "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "schedulerName" }}
+  {{- if $value }}
+  {{- dict $key $value | toYaml | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  containers:
+    - name: lockstep
+      {{- include "lockstep.containerBasics" $root | nindent 6 }}
+      args: {{ prepend $values.args "serve" | toJson }}
+      env:
+        {{- include "lockstep.env" $root | trim | nindent 8 }}
+      {{- with $values.envFrom }}
+      envFrom: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      resources:
+        {{- include "lockstep.resources" $root | nindent 8 }}
+      {{- if eq $component "server" }}
+      ports:
+        - {name: http, containerPort: {{ $values.ports.http }}}
+        - {name: grpc, containerPort: {{ $values.ports.grpc }}}
+      {{- include "lockstep.probes" $root | nindent 6 }}
+      {{- end }}
+      {{- /* Workers sleep too, so that their time to drain starts with the leader's. */}}
+      {{- with $values.rollout.preStopSeconds }}
+      lifecycle:
+        preStop:
+          sleep: {seconds: {{ int . }}}
+      {{- end }}
+      terminationMessagePolicy: FallbackToLogsOnError
+      volumeMounts:
+        - {name: cache, mountPath: /data}
+        - {name: tmp, mountPath: /tmp}
+        - {name: shm, mountPath: /dev/shm}
+        {{- if $values.tls.existingSecret }}
+        - {name: tls, mountPath: /tls, readOnly: true}
+        {{- end }}
+        {{- with $values.volumeMounts }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+  volumes:
+    - name: cache
+      {{- include "lockstep.cache" $root | nindent 6 }}
+    - name: tmp
+      emptyDir: {}
+    - name: shm
+      emptyDir: {medium: Memory, sizeLimit: {{ $values.shmSize }}}
+    {{- with $values.tls.existingSecret }}
+    - name: tls
+      secret: {secretName: {{ quote . }}}
+    {{- end }}
+    {{- with $values.volumes }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end }}
+
+{{/* What the pod of `helm test` shares with the others. */}}
+{{- define "lockstep.podBasics" -}}
+serviceAccountName: {{ .Values.serviceAccount.name | default (include "lockstep.name" .) | quote }}
+automountServiceAccountToken: false
+{{- /* A Service named grpc would otherwise set GRPC_PORT to a URL. */}}
+enableServiceLinks: false
+securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- with .Values.nodeSelector }}
+nodeSelector: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- $tolerations := .Values.tolerations }}
+{{- with get (dict "cuda" "nvidia.com/gpu" "neuron" "aws.amazon.com/neuron") .Values.backend }}
+{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") }}
+{{- end }}
+{{- with $tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "lockstep.containerBasics" -}}
+image: {{ include "lockstep.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
+{{- end }}
+
+{{- define "lockstep.env" -}}
+{{- /* The root is read-only and the UID may have no passwd entry, so every cache gets a place. */}}
+{{- $env := dict "HOME" "/tmp" "USER" "lockstep" "HF_HOME" "/data" "DOWNLOAD_DIR" "/data/downloads" "HOSTNAME" "0.0.0.0" "JSON_OUTPUT" true }}
+{{- if ne .Values.backend "cpu" }}
+{{- $_ := set $env "COMPILE_CACHE" "/data/compiled" }}
+{{- end }}
+{{- if ne .Values.autoscaling.kind "none" }}
+{{- /* By default the server admits no more than it runs, which leaves no queue to scale on. */}}
+{{- $_ := set $env "MAX_CONCURRENT_REQUESTS" (.Values.env.MAX_BATCH_SIZE | default 128 | mul 2 | min 65536) }}
+{{- $_ := set $env "MAX_BATCH_SIZE" (min 128 (.Values.env.MAX_CONCURRENT_REQUESTS | default 128)) }}
+{{- end }}
+{{- range $name, $value := .Values.env }}
+{{- $_ := set $env $name $value }}
+{{- end }}
+{{- $_ := set $env "MODEL_ID" .Values.model.id }}
+{{- $_ := set $env "REVISION" .Values.model.revision }}
+{{- $_ := set $env "DRAFT_MODEL" .Values.model.draft }}
+{{- $_ := set $env "BACKEND" .Values.backend }}
+{{- $_ := set $env "NUM_SHARD" .Values.shards }}
+{{- $_ := set $env "PORT" .Values.ports.http }}
+{{- $_ := set $env "GRPC_PORT" .Values.ports.grpc }}
+{{- $_ := set $env "GRACEFUL_TERMINATION_TIMEOUT" .Values.rollout.drainSeconds }}
+{{- if .Values.tls.existingSecret }}
+{{- $_ := set $env "TLS_CERT" "/tls/tls.crt" }}
+{{- $_ := set $env "TLS_KEY" "/tls/tls.key" }}
+{{- end }}
+{{- if gt (int .Values.hosts) 1 }}
+{{- /* The controller puts its variables first, so that later ones can refer to them. */}}
+{{- $_ := set $env "NUM_HOSTS" "$(LWS_GROUP_SIZE)" }}
+{{- $_ := set $env "HOST_RANK" "$(LWS_WORKER_INDEX)" }}
+{{- $_ := set $env "LEADER_ADDRESS" "$(LWS_LEADER_ADDRESS)" }}
+{{ include "lockstep.secretVariable" (list . "GROUP_SECRET" .Values.groupSecret) }}
+{{- end }}
+{{- range $name, $secret := dict "HF_TOKEN" .Values.hfToken "API_KEY" .Values.apiKey }}
+{{- if or $secret.value $secret.existingSecret }}
+{{ include "lockstep.secretVariable" (list $ $name $secret) }}
+{{- end }}
+{{- end }}
+{{- range $name, $value := $env }}
+{{- if and (ne (toString $value) "") (not (kindIs "invalid" $value)) }}
+- name: {{ quote $name }}
+  {{- /* Helm's own way of printing would turn 2000000 into 2e+06. */}}
+  value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "lockstep.resources" -}}
+{{- $shards := div .Values.shards .Values.hosts }}
+{{- $default := dict "cpu" (add1 $shards) "memory" (printf "%dGi" (add1 $shards | mul 4)) }}
+{{- $resources := .Values.resources | default (dict "requests" $default "limits" $default) | deepCopy }}
+{{- with get (dict "cuda" "nvidia.com/gpu" "neuron" "aws.amazon.com/neuroncore") .Values.backend }}
+{{- $devices := dict ($.Values.acceleratorResource | default .) $shards }}
+{{- $resources = mergeOverwrite $resources (dict "requests" $devices "limits" $devices) }}
+{{- end }}
+{{- toYaml $resources }}
+{{- end }}
+
+{{/* /health fails while the shards restart, and /live does not: killing the pod then would lose
+the requests that the router holds. */}}
+{{- define "lockstep.probes" -}}
+{{- $scheme := include "lockstep.scheme" . | upper -}}
+startupProbe:
+  httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: {{ div (add .Values.probes.startupSeconds 4) 5 }}
+readinessProbe:
+  httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 2
+livenessProbe:
+  httpGet: {path: /live, port: http, scheme: {{ $scheme }}}
+  periodSeconds: 10
+  timeoutSeconds: 10
+  failureThreshold: 6
+{{- end }}
+
+{{- define "lockstep.cache" -}}
+{{- $cache := .Values.cache }}
+{{- if or $cache.existingClaim (eq $cache.kind "shared") -}}
+persistentVolumeClaim:
+  claimName: {{ $cache.existingClaim | default (include "lockstep.name" .) | quote }}
+{{- else if eq $cache.kind "ephemeral" -}}
+ephemeral:
+  volumeClaimTemplate:
+    spec:
+      accessModes: [ReadWriteOnce]
+      {{- include "lockstep.storage" $cache | nindent 6 }}
+{{- else -}}
+emptyDir: {}
+{{- end }}
+{{- end }}
+
+{{- define "lockstep.storage" -}}
+resources:
+  requests: {storage: {{ .size }}}
+{{- with .storageClass }}
+storageClassName: {{ quote . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,11 @@
+{{- if .Values.podDisruptionBudget.enabled }}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "lockstep.name" . }}
+  labels: {{- include "lockstep.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: {{ .Values.podDisruptionBudget.maxUnavailable }}
+  {{- /* Workers count, since evicting one stops its whole replica. */}}
+  selector: {{- include "lockstep.hosts" . | nindent 4 }}
+{{- end }}

@@ -1,0 +1,21 @@
+{{- $name := include "lockstep.name" . }}
+{{- $data := dict }}
+{{- range list .Values.hfToken .Values.apiKey .Values.groupSecret }}
+{{- if .value }}
+{{- $_ := set $data .key (b64enc .value) }}
+{{- end }}
+{{- end }}
+{{- $group := .Values.groupSecret }}
+{{- if and (gt (int .Values.hosts) 1) (not $group.value) (not $group.existingSecret) }}
+{{- /* It must outlive upgrades, or a restarted worker could not rejoin its leader. */}}
+{{- $kept := lookup "v1" "Secret" .Release.Namespace $name | dig "data" $group.key "" }}
+{{- $_ := set $data $group.key ($kept | default (randAlphaNum 48 | b64enc)) }}
+{{- end }}
+{{- with $data }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}
+  labels: {{- include "lockstep.labels" $ | nindent 4 }}
+data: {{- toYaml . | nindent 2 }}
+{{- end }}

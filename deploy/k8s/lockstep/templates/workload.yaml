@@ -1,0 +1,34 @@
+{{- include "lockstep.checks" . }}
+{{- $workload := include "lockstep.workload" . | fromYaml }}
+apiVersion: {{ $workload.apiVersion }}
+kind: {{ $workload.kind }}
+metadata:
+  name: {{ $workload.name }}
+  labels: {{- include "lockstep.labels" . | nindent 4 }}
+spec:
+  {{- /* With a number here, each upgrade would undo the autoscaler's work. */}}
+  {{- if eq .Values.autoscaling.kind "none" }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  {{- if eq $workload.kind "Deployment" }}
+  {{- /* The default of ten minutes would call a long load a failed rollout. */}}
+  progressDeadlineSeconds: {{ add .Values.probes.startupSeconds (include "lockstep.graceSeconds" .) 600 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{- include "lockstep.rollingUpdate" . | nindent 6 }}
+  selector:
+    matchLabels: {{- include "lockstep.servers" . | nindent 6 }}
+  template: {{- include "lockstep.pod" (list . "server") | nindent 4 }}
+  {{- else }}
+  {{- /* The leader is not ready without its workers, so they cannot wait for that. */}}
+  startupPolicy: LeaderCreated
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {{- include "lockstep.rollingUpdate" . | nindent 6 }}
+  leaderWorkerTemplate:
+    size: {{ .Values.hosts }}
+    {{- /* A restarted worker rejoins. Recreating the group would lose the leader's open requests. */}}
+    restartPolicy: None
+    leaderTemplate: {{- include "lockstep.pod" (list . "server") | nindent 6 }}
+    workerTemplate: {{- include "lockstep.pod" (list . "worker") | nindent 6 }}
+  {{- end }}
