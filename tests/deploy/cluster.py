@@ -88,7 +88,8 @@ class Cluster(contextlib.ExitStack):
     def restricted_namespace(self, name):
         labels = {f"pod-security.kubernetes.io/{m}": "restricted" for m in ("enforce", "warn")}
         body = {"apiVersion": "v1", "kind": "Namespace"}
-        self.kubectl("create", "-f", "-", stdin=body | {"metadata": dict(name=name, labels=labels)})
+        body["metadata"] = {"name": name, "labels": labels}
+        self.kubectl("create", "-f", "-", stdin=body)
         return name
 
     def admit(self, namespace, template):

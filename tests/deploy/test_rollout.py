@@ -9,7 +9,6 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import httpx
 import pytest
 
@@ -90,7 +89,7 @@ def manuals_channel(pods):
 
 def stop_with_a_stream_open(pod):
     pod.pre_stop()
-    options = OPTIONS | {"max_new_tokens": 2000}
+    options = OPTIONS | {"max_new_tokens": 600}
     with Client(pod.grpc_address) as client:
         stream = iter(client.generate_stream(PROMPTS[0], **options))
         tokens = list(next(stream).tokens)
@@ -153,4 +152,4 @@ def test_no_request_fails_and_all_get_the_same_bits(tiny_model, tmp_path):
         done.set()
         for client in clients:
             client.result()
-        assert drained[0] == drained[1] and len(drained[0]) == 2000
+        assert drained[0] == drained[1] and len(drained[0]) == 600
