@@ -82,6 +82,7 @@ def test_image_and_accelerators_follow_from_back_end_and_shards(values, tag, dev
         ({"backend": "gpu"}, "backend"),
         ({"shards": 0}, "shards"),
         ({"shards": 3, "hosts": 2}, "does not divide among 2 hosts"),
+        ({"shards": 2, "hosts": 2, "backend": "neuron"}, "has one host"),
         ({"groupSecret": {"value": "short"}}, "groupSecret"),
         ({"env": {"NUM_SHARD": 2}}, "Use the value shards"),
         ({"args": ["--port=80"]}, "Use the value ports.http"),
@@ -146,6 +147,12 @@ def test_a_secret_is_in_no_other_object_and_a_new_one_replaces_the_pods():
     assert not re.search("a key|a token", json.dumps(others))
     assert pods(EVERYTHING)["server"] == pods(EVERYTHING)["server"]
     assert pods(EVERYTHING)["server"] != pods(EVERYTHING | {"apiKey": {"value": "b"}})["server"]
+
+
+def test_the_fs_group_can_be_left_to_the_platform():
+    template = pods(LEAST | {"podSecurityContext": {"fsGroup": None}})["server"]
+    context = template["spec"]["securityContext"]
+    assert context["runAsNonRoot"] and "fsGroup" not in context
 
 
 def test_long_release_names_stay_short_and_apart():

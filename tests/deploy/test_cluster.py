@@ -70,7 +70,7 @@ def test_the_group_secret_that_the_chart_makes_outlives_an_upgrade(cluster):
     for namespace in map(cluster.restricted_namespace, ("group-a", "group-b")):
         for _ in range(2):
             deploy(cluster, namespace, values)
-            made.append(cluster.get(namespace, "secret", "lockstep")["data"]["group-secret"])
+            made.append(cluster.get(namespace, "secret", "lockstep")["data"]["GROUP_SECRET"])
     assert made[0] == made[1] != made[2] == made[3]
 
 

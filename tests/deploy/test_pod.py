@@ -1,5 +1,6 @@
 """The rendered pod's arguments, variables and volumes, with the image's entrypoint."""
 
+import contextlib
 import json
 import re
 import signal
@@ -12,7 +13,7 @@ import pytest
 import trustme
 
 from lockstep_client import Client
-from tests.deploy.chart import render
+from tests.deploy.chart import free_port, render
 from tests.deploy.pod import UID, Pod, local_values
 from tests.support.checkpoints import TINY, build_checkpoint
 from tests.support.server import wait_until
@@ -78,6 +79,32 @@ def test_key_and_tls_guard_the_server_but_not_the_probes_or_helm_test(
             test = Pod(objects, folders, "test", env={"URL": pod.url} | env)
             assert test.wait() == status, test.log
             test.kill()
+
+
+def test_leader_and_worker_form_a_group_that_a_new_worker_rejoins(tiny_model, expected):
+    objects = render(local_values(shards=2, hosts=2, env={"GROUP_PORT": free_port()}))
+
+    def start(component, index):
+        injected = {"LWS_LEADER_ADDRESS": "127.0.0.1", "LWS_GROUP_SIZE": "2"}
+        injected["LWS_WORKER_INDEX"] = str(index)
+        pod = Pod(objects, {"models": tiny_model}, component, injected=injected)
+        stack.callback(pod.kill)
+        return pod
+
+    with contextlib.ExitStack() as stack:
+        worker, leader = start("worker", 1), start("server", 0).wait_ready()
+        assert len(worker.shards()) == len(leader.shards()) == 1
+        assert tokens(leader) == expected
+
+        worker.kill()
+        wait_until(lambda: not leader.probe("readiness"), "readiness to fail")
+        assert leader.probe("liveness")
+        worker = start("worker", 1)
+        assert tokens(leader) == expected
+
+        worker.terminate()
+        leader.terminate()
+        assert leader.wait() == worker.wait() == 0
 
 
 def test_two_shards_serve_with_a_small_and_full_dev_shm(tiny_model, expected):

@@ -43,7 +43,7 @@ ports:
   http: 8080
   grpc: 50051
 
-# Each of these three takes a value, which the chart puts in a Secret, or an existing Secret.
+# Each of these three takes a value, which the chart puts in a Secret, or a key of an existing one.
 hfToken:
   value: ""
   existingSecret: ""

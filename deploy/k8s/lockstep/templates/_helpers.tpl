@@ -82,7 +82,7 @@ namespace="{{ .Release.Namespace }}",job="{{ include "lockstep.name" . }}"
   valueFrom:
     secretKeyRef:
       name: {{ $secret.existingSecret | default (include "lockstep.name" (first .)) | quote }}
-      key: {{ $secret.key | quote }}
+      key: {{ $secret.existingSecret | empty | ternary (index . 1) $secret.key | quote }}
 {{- end }}
 
 {{/* Takes the root and a path. Helm would give nothing for a file that is missing. */}}

@@ -1,15 +1,15 @@
 {{- $name := include "lockstep.name" . }}
 {{- $data := dict }}
-{{- range list .Values.hfToken .Values.apiKey .Values.groupSecret }}
-{{- if .value }}
-{{- $_ := set $data .key (b64enc .value) }}
+{{- range $key, $secret := dict "HF_TOKEN" .Values.hfToken "API_KEY" .Values.apiKey "GROUP_SECRET" .Values.groupSecret }}
+{{- if $secret.value }}
+{{- $_ := set $data $key (b64enc $secret.value) }}
 {{- end }}
 {{- end }}
 {{- $group := .Values.groupSecret }}
 {{- if and (gt (int .Values.hosts) 1) (not $group.value) (not $group.existingSecret) }}
 {{- /* It must outlive upgrades, or a restarted worker could not rejoin its leader. */}}
-{{- $kept := lookup "v1" "Secret" .Release.Namespace $name | dig "data" $group.key "" }}
-{{- $_ := set $data $group.key ($kept | default (randAlphaNum 48 | b64enc)) }}
+{{- $kept := lookup "v1" "Secret" .Release.Namespace $name | dig "data" "GROUP_SECRET" "" }}
+{{- $_ := set $data "GROUP_SECRET" ($kept | default (randAlphaNum 48 | b64enc)) }}
 {{- end }}
 {{- with $data }}
 apiVersion: v1
