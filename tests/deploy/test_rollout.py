@@ -37,6 +37,8 @@ class Proxy:
             chart.program("traefik"),
             f"--entrypoints.web.address=127.0.0.1:{port}",
             f"--providers.file.directory={self._folder}",
+            # Its default, Go's ReverseProxy, cuts an occasional stream even with no restart.
+            "--experimental.fastproxy=true",
             "--global.checknewversion=false",
             "--global.sendanonymoususage=false",
         ]
