@@ -204,7 +204,8 @@ def test_a_drain_refuses_new_work_and_waits_for_open_streams(server):
     drain = server.start(server.service.close("Draining.", grace_seconds=600))
     wait_until(lambda: http.get(f"{server.url}/health").status_code == 503, "the drain")
     assert http.get(f"{server.url}/live").status_code == 200
-    assert post(server, "/v1/completions", prompt="a").status_code == 503
+    refused = post(server, "/v1/completions", prompt="a")
+    assert (refused.status_code, refused.headers["connection"]) == (503, "close")
     assert not drain.done()
     server.call(server.engine.streams[0].put, Update((), [TOKEN], FinishReason.LENGTH))
     assert [message.finish.generated_tokens for message in call] == [2]

@@ -24,9 +24,7 @@ VARIABLES |= {"__rate_interval": "1m", "__range": "1h"}
 
 
 def program(name):
-    path = shutil.which(name)
-    assert path, f"{name} is not on PATH. Debian's prometheus package has it."
-    return path
+    return shutil.which(name) or pytest.skip(f"Needs {name}, as in Debian's prometheus, on PATH.")
 
 
 def promtool(*arguments, text=None):

@@ -170,7 +170,10 @@ class HttpApp:
 
 
 def _retry_headers(error: RequestError) -> Headers:
-    if isinstance(error, Overloaded | Unavailable):
+    if isinstance(error, Unavailable):
+        # On a connection that was kept, a retry would reach this replica again.
+        return {"retry-after": 1, "connection": "close"}
+    if isinstance(error, Overloaded):
         return {"retry-after": 1}
     # OpenAI's SDKs retry a 500, and each try of a request that crashes the shards costs restarts.
     return {"x-should-retry": "false"}
