@@ -126,7 +126,7 @@ class Pod(Server):
                 value = base64.b64decode(data[source["key"]]).decode()
             env[variable["name"]] = value
         image = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "PYTHONUNBUFFERED": "1"}
-        return image | {"HOME": "/"} | env
+        return image | {"HOME": "/", "HF_HOME": "/data"} | env
 
     def _file_system(self, mounts):
         places = {"/dev": ["--dev"], "/proc": ["--proc"]}

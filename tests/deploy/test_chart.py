@@ -40,14 +40,22 @@ def test_helm_lint_passes(name):
 
 @pytest.mark.parametrize("name", DEVICE_MEMORY)
 def test_an_examples_model_fits_in_its_accelerators(name, tmp_path):
-    env = plain_env(pods(chart.example(name))["server"])
+    values = chart.example(name)
+    server = pods(values)["server"]
+    env = plain_env(server)
     env = {key: value for key, value in env.items() if "$(" not in value}
     for variable, config in (("MODEL_ID", LLAMA_70B), ("DRAFT_MODEL", LLAMA_8B)):
         if variable in env:
             # A folder of that name takes the place of the Hub's model.
             (tmp_path / env[variable]).mkdir(parents=True)
             (tmp_path / env[variable] / "config.json").write_text(json.dumps(config))
-    command = [LOCKSTEP, "check", "--devices", env["NUM_SHARD"]]
+    command = [
+        LOCKSTEP,
+        "check",
+        *container(server)["args"][1:],
+        "--devices",
+        str(values["shards"]),
+    ]
     command += ["--device-memory", DEVICE_MEMORY[name]]
     env |= {"PATH": os.environ["PATH"], "HF_HUB_OFFLINE": "1"}
     result = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
@@ -92,6 +100,11 @@ def test_image_and_accelerators_follow_from_back_end_and_shards(values, tag, dev
         ({"autoscaling": {"kind": "keda"}}, "prometheusAddress"),
         ({"autoscaling": {"minReplicas": 5}}, "maxReplicas"),
         ({"cache": {"kind": "shared", "accessMode": "ReadWriteOnce"}}, "second node"),
+        ({"cache": {"storageClass": "fast"}}, "makes no claim"),
+        ({"serviceAccount": {"name": "a", "annotations": {"b": "c"}}}, "name is set"),
+        ({"serviceMonitor": {"tlsConfig": {"serverName": "a"}}}, "no tls.existingSecret"),
+        ({"autoscaling": {"kind": "hpa"}, "args": ["--max-batch-size=9"]}, "give it in env"),
+        ({"autoscaling": {"kind": "hpa"}, "env": {"MAX_CONCURRENT_REQUESTS": 1}}, "no queue"),
         ({"gateway": {"enabled": True}}, "parentRefs"),
         ({"gateway": {"enabled": True, "parentRefs": [{}], "grpcHostnames": ["a"]}}, "differ"),
     ],
@@ -111,21 +124,22 @@ def test_variables_keep_their_values():
 @pytest.mark.parametrize(
     ("env", "batch", "admitted"),
     [
-        ({}, "128", "256"),
+        ({}, None, "256"),
         ({"MAX_BATCH_SIZE": 8}, "8", "16"),
         ({"MAX_CONCURRENT_REQUESTS": 500}, "128", "500"),
+        ({"MAX_CONCURRENT_REQUESTS": 100}, "50", "100"),
     ],
 )
 def test_autoscaling_leaves_room_for_a_queue(env, batch, admitted):
     found = plain_env(pods(LEAST | {"env": env, "autoscaling": {"kind": "hpa"}})["server"])
-    assert (found["MAX_BATCH_SIZE"], found["MAX_CONCURRENT_REQUESTS"]) == (batch, admitted)
+    assert (found.get("MAX_BATCH_SIZE"), found["MAX_CONCURRENT_REQUESTS"]) == (batch, admitted)
 
 
 def test_the_grace_period_covers_the_sleep_and_the_drain_on_every_host():
     templates = pods(EVERYTHING | {"rollout": {"preStopSeconds": 40, "drainSeconds": 900}})
     for template in (templates["server"], templates["worker"]):
         assert container(template)["lifecycle"]["preStop"] == {"sleep": {"seconds": 40}}
-        assert plain_env(template)["GRACEFUL_TERMINATION_TIMEOUT"] == "900"
+        assert "--graceful-termination-timeout=900" in container(template)["args"]
         assert template["spec"]["terminationGracePeriodSeconds"] > 40 + 900 + 3
 
 
@@ -153,6 +167,10 @@ def test_the_fs_group_can_be_left_to_the_platform():
     template = pods(LEAST | {"podSecurityContext": {"fsGroup": None}})["server"]
     context = template["spec"]["securityContext"]
     assert context["runAsNonRoot"] and "fsGroup" not in context
+
+
+def test_a_service_starts_with_a_letter_whatever_the_release():
+    assert ("Service", "lockstep-70b") in render(LEAST, "70b")
 
 
 def test_long_release_names_stay_short_and_apart():

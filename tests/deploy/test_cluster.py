@@ -77,7 +77,10 @@ def test_the_group_secret_that_the_chart_makes_outlives_an_upgrade(cluster):
 def test_an_upgrade_leaves_the_autoscalers_replicas_alone(cluster):
     namespace = cluster.restricted_namespace("scaled")
     values = LEAST | {"autoscaling": {"kind": "hpa"}}
-    deploy(cluster, namespace, values)
+    deploy(cluster, namespace, LEAST | {"replicas": 2})
+    for _ in range(2):
+        deploy(cluster, namespace, values)
+        assert cluster.get(namespace, "deployment", "lockstep")["spec"]["replicas"] == 2
     cluster.kubectl("-n", namespace, "scale", "deployment/lockstep", "--replicas=3")
     deploy(cluster, namespace, values, "--set", "model.revision=new")
     assert cluster.get(namespace, "deployment", "lockstep")["spec"]["replicas"] == 3

@@ -41,8 +41,30 @@
 {{- if and (eq $scaling.kind "keda") (not $scaling.prometheusAddress) }}
 {{- fail "KEDA reads the queue from Prometheus. Set autoscaling.prometheusAddress." }}
 {{- end }}
+{{- if ne $scaling.kind "none" }}
+{{- range $values.args }}
+{{- if has (splitList "=" . | first) (list "--max-batch-size" "--max-concurrent-requests") }}
+{{- fail (printf "args has %s. With autoscaling give it in env, so that the chart can leave room for a queue." .) }}
+{{- end }}
+{{- end }}
+{{- with $values.env.MAX_CONCURRENT_REQUESTS }}
+{{- if le (int .) ($values.env.MAX_BATCH_SIZE | default 1 | int) }}
+{{- fail "MAX_CONCURRENT_REQUESTS must be above MAX_BATCH_SIZE, or there is no queue to scale on." }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- if and $values.serviceAccount.name $values.serviceAccount.annotations }}
+{{- fail "serviceAccount.annotations are for the account that the chart makes, but serviceAccount.name is set." }}
+{{- end }}
+{{- if and $values.serviceMonitor.tlsConfig (not $values.tls.existingSecret) }}
+{{- fail "serviceMonitor.tlsConfig is set, but there is no tls.existingSecret." }}
+{{- end }}
 
 {{- $cache := $values.cache }}
+{{- if and $cache.storageClass (or $cache.existingClaim (eq $cache.kind "emptyDir")) }}
+{{- fail "cache.storageClass is set, but the chart makes no claim. Set cache.kind to ephemeral or shared." }}
+{{- end }}
 {{- $severalPods := or (gt (mul $values.replicas $values.hosts) 1) (ne $scaling.kind "none") $values.rollout.spareCapacity }}
 {{- if and $severalPods (eq $cache.kind "shared") (eq $cache.accessMode "ReadWriteOnce") (not $cache.existingClaim) }}
 {{- fail "cache.accessMode is ReadWriteOnce, so a pod on a second node would never start. Use ReadWriteMany, or cache.kind ephemeral, or one pod with rollout.spareCapacity false." }}

@@ -2,6 +2,10 @@
 {{- define "lockstep.name" -}}
 {{- $name := contains "lockstep" .Release.Name | ternary .Release.Name (print .Release.Name "-lockstep") }}
 {{- $name = .Values.fullnameOverride | default $name | replace "." "-" }}
+{{- /* A Service's name must start with a letter. */}}
+{{- if not (regexMatch "^[a-z]" $name) }}
+{{- $name = print "lockstep-" (trimSuffix "-lockstep" $name) }}
+{{- end }}
 {{- if gt (len $name) 40 }}
 {{- $name = printf "%s-%s" (trunc 33 $name) (sha256sum $name | trunc 6) }}
 {{- end }}

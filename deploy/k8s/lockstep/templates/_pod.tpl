@@ -22,7 +22,9 @@ spec:
   containers:
     - name: lockstep
       {{- include "lockstep.containerBasics" $root | nindent 6 }}
-      args: {{ prepend $values.args "serve" | toJson }}
+      {{- /* As flags, since serving.properties and LMI's variables would override variables. */}}
+      {{- $own := list "serve" (printf "--num-shard=%d" (int $values.shards)) (printf "--port=%d" (int $values.ports.http)) (printf "--grpc-port=%d" (int $values.ports.grpc)) (printf "--graceful-termination-timeout=%d" (int $values.rollout.drainSeconds)) }}
+      args: {{ concat $own $values.args | toJson }}
       env:
         {{- include "lockstep.env" $root | trim | nindent 8 }}
       {{- with $values.envFrom }}
@@ -101,15 +103,18 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- end }}
 
 {{- define "lockstep.env" -}}
-{{- /* The root is read-only and the UID may have no passwd entry, so every cache gets a place. */}}
-{{- $env := dict "HOME" "/tmp" "USER" "lockstep" "HF_HOME" "/data" "DOWNLOAD_DIR" "/data/downloads" "HOSTNAME" "0.0.0.0" "JSON_OUTPUT" true }}
+{{- /* The root is read-only and the UID may have no passwd entry, so every cache gets a place.
+HF_HOME is the image's, which a derived one may have changed. */}}
+{{- $env := dict "HOME" "/tmp" "USER" "lockstep" "DOWNLOAD_DIR" "/data/downloads" "HOSTNAME" "0.0.0.0" "JSON_OUTPUT" true }}
 {{- if ne .Values.backend "cpu" }}
 {{- $_ := set $env "COMPILE_CACHE" "/data/compiled" }}
 {{- end }}
 {{- if ne .Values.autoscaling.kind "none" }}
 {{- /* By default the server admits no more than it runs, which leaves no queue to scale on. */}}
 {{- $_ := set $env "MAX_CONCURRENT_REQUESTS" (.Values.env.MAX_BATCH_SIZE | default 128 | mul 2 | min 65536) }}
-{{- $_ := set $env "MAX_BATCH_SIZE" (min 128 (.Values.env.MAX_CONCURRENT_REQUESTS | default 128)) }}
+{{- with .Values.env.MAX_CONCURRENT_REQUESTS }}
+{{- $_ := set $env "MAX_BATCH_SIZE" (div . 2 | min 128 | max 1) }}
+{{- end }}
 {{- end }}
 {{- range $name, $value := .Values.env }}
 {{- $_ := set $env $name $value }}
@@ -118,10 +123,6 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- $_ := set $env "REVISION" .Values.model.revision }}
 {{- $_ := set $env "DRAFT_MODEL" .Values.model.draft }}
 {{- $_ := set $env "BACKEND" .Values.backend }}
-{{- $_ := set $env "NUM_SHARD" .Values.shards }}
-{{- $_ := set $env "PORT" .Values.ports.http }}
-{{- $_ := set $env "GRPC_PORT" .Values.ports.grpc }}
-{{- $_ := set $env "GRACEFUL_TERMINATION_TIMEOUT" .Values.rollout.drainSeconds }}
 {{- if .Values.tls.existingSecret }}
 {{- $_ := set $env "TLS_CERT" "/tls/tls.crt" }}
 {{- $_ := set $env "TLS_KEY" "/tls/tls.key" }}

@@ -6,6 +6,7 @@ metadata:
   labels: {{- include "lockstep.labels" . | nindent 4 }}
 spec:
   maxUnavailable: {{ .Values.podDisruptionBudget.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
   {{- /* Workers count, since evicting one stops its whole replica. */}}
   selector: {{- include "lockstep.hosts" . | nindent 4 }}
 {{- end }}

@@ -6,9 +6,15 @@ metadata:
   name: {{ $workload.name }}
   labels: {{- include "lockstep.labels" . | nindent 4 }}
 spec:
-  {{- /* With a number here, each upgrade would undo the autoscaler's work. */}}
   {{- if eq .Values.autoscaling.kind "none" }}
   replicas: {{ .Values.replicas }}
+  {{- else }}
+  {{- /* A number would undo the autoscaler's work. But until it has done any, none would mean 1. */}}
+  {{- with lookup $workload.apiVersion $workload.kind .Release.Namespace $workload.name }}
+  {{- if not (toJson .metadata.managedFields | contains `"subresource":"scale"`) }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
+  {{- end }}
   {{- end }}
   {{- if eq $workload.kind "Deployment" }}
   {{- /* The default of ten minutes would call a long load a failed rollout. */}}
