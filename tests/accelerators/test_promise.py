@@ -122,7 +122,12 @@ def test_the_pool_is_sized_by_the_memory_that_is_left_after_warm_up(tmp_path):
     ],
 )
 def test_the_heads_of_70b_on_24_ranks(tmp_path, name):
-    shape = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 16}
+    shape = {
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 16,
+        "hidden_size": 192,
+    }
     model, answers = build_checkpoint(tmp_path, **shape), []
     for ranks in (1, 24):
         flags = ["--num-shard", ranks, "--freeze-timeout", 300, "--max-batch-total-tokens", 4096]
